@@ -1,0 +1,39 @@
+"""Fixtures for all the Python tests. The thread count is left to torch, which follows OMP_NUM_THREADS."""
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+
+from support import gpt  # noqa: E402
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    """Each kind of device that this machine has."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _restore_thread_count():
+    threads = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def gpt_gradients():
+    """{tensor name: its gradients over 2,000 steps of training}, on the CPU. Shared: do not write to them."""
+    return gpt.record_gradients()
+
+
+@pytest.fixture
+def report(request, record_property):
+    """Record a measured figure: `pytest -s` prints it and `--junitxml` keeps it."""
+
+    def record(name, value):
+        record_property(name, str(value))
+        print(f"\n{request.node.name}: {name}: {value}", end="")
+
+    return record

@@ -1,0 +1,11 @@
+"""Every update rule in float64, written from the papers with torch operations. It shares no code with leanstep.
+
+The classes have leanstep's names and arguments, so one harness drives both. `test_reference.py` checks them against
+optimizers written by others.
+"""
+
+from .adafactor import Adafactor
+from .elementwise import SGD, Adagrad, Adam, AdamW, AdEMAMix, Lion, RMSprop
+from .layerwise import LAMB, LARS
+
+__all__ = ["LAMB", "LARS", "SGD", "AdEMAMix", "Adafactor", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]

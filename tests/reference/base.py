@@ -1,0 +1,61 @@
+"""What all reference optimizers share: options, step counts, `maximize` and global clipping."""
+
+import math
+from typing import ClassVar
+
+import torch
+
+
+class Reference(torch.optim.Optimizer):
+    """A subclass lists its options in `OPTIONS` and returns the change of the weights from `change`."""
+
+    OPTIONS: ClassVar[dict] = {}
+
+    def __init__(self, params, **options):
+        defaults = {"maximize": False, "max_grad_norm": None, **self.OPTIONS}
+        if unknown := options.keys() - defaults.keys():
+            raise TypeError(f"the reference {type(self).__name__} has no option {sorted(unknown)}")
+        super().__init__(params, {**defaults, **options})
+        if any(p.dtype != torch.float64 for group in self.param_groups for p in group["params"]):
+            raise TypeError("the reference takes float64 parameters only")
+
+    def change(self, w, g, t, state, group):
+        """Advance `state` and return what step `t` (from 1) adds to the weights `w`, given the gradient `g`."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def step(self):
+        active = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
+        clip = 1.0
+        if (limit := self.defaults["max_grad_norm"]) is not None:
+            norm = math.sqrt(sum(p.grad.square().sum().item() for p, _ in active))
+            clip = limit / max(norm, limit)
+        for p, group in active:
+            state = self.state[p]
+            state["step"] = state.get("step", 0) + 1
+            scale = -clip if group["maximize"] else clip
+            p += self.change(p, p.grad if scale == 1 else scale * p.grad, state["step"], state, group)
+
+
+def average(state, name, value, beta):
+    """The exponential moving average `state[name]`, which starts at zero, after it has seen `value`."""
+    if name not in state:
+        state[name] = torch.zeros_like(value)
+    return state[name].mul_(beta).add_(value, alpha=1 - beta)
+
+
+def heavy_ball(g, state, group):
+    """SGD's direction. As in torch, the buffer starts as the first gradient, undamped."""
+    momentum = group["momentum"]
+    if momentum == 0:
+        return g
+    if "momentum_buffer" in state:
+        state["momentum_buffer"] = momentum * state["momentum_buffer"] + (1 - group["dampening"]) * g
+    else:
+        state["momentum_buffer"] = g.clone()
+    return g + momentum * state["momentum_buffer"] if group["nesterov"] else state["momentum_buffer"]
+
+
+def plus_decay(x, w, group):
+    """x + weight_decay × w: an L2 penalty if x is the gradient, decoupled decay if it is the direction."""
+    return x + group["weight_decay"] * w if group["weight_decay"] else x

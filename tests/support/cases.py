@@ -1,0 +1,70 @@
+"""The one list of optimizers that the tests run: a case for each rule and each set of moments that it can hold."""
+
+import importlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import reference
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    optimizer: str  # the class's name, in leanstep and in the reference
+    options: dict  # suited to weights near 0.1 and gradients near 0.01; weight decay is on
+    state_bytes: int  # bytes of codes a parameter with state_bits=8, headers and Adafactor's factors aside
+    elementwise: bool = True  # no element's step depends on another's gradient or weight
+
+    def build(self, params, **overrides):
+        # Imported late, so that the reference can be tested without a build.
+        cls = getattr(importlib.import_module("leanstep"), self.optimizer)
+        return cls(params, **{**self.options, **overrides})
+
+    def build_reference(self, params, **overrides):
+        return getattr(reference, self.optimizer)(params, **{**self.options, **overrides})
+
+
+_ADAPTIVE = {"lr": 1e-3, "weight_decay": 0.01}
+_PLAIN = {"lr": 0.1, "weight_decay": 0.01}
+
+CASES = (
+    Case("adam", "Adam", _ADAPTIVE, 2),
+    Case("adamw", "AdamW", _ADAPTIVE, 2),
+    Case("adamw-amsgrad", "AdamW", {**_ADAPTIVE, "amsgrad": True}, 5),
+    Case("adamw-short-beta2", "AdamW", {**_ADAPTIVE, "betas": (0.9, 0.5)}, 3),
+    Case("sgd", "SGD", _PLAIN, 0),
+    Case("sgd-momentum", "SGD", {**_PLAIN, "momentum": 0.9, "dampening": 0.1}, 1),
+    Case("sgd-nesterov", "SGD", {**_PLAIN, "momentum": 0.9, "nesterov": True}, 1),
+    Case("rmsprop", "RMSprop", _ADAPTIVE, 1),
+    Case("rmsprop-momentum", "RMSprop", {**_ADAPTIVE, "momentum": 0.9}, 2),
+    Case("rmsprop-centered", "RMSprop", {**_ADAPTIVE, "centered": True}, 3),
+    Case("rmsprop-centered-momentum", "RMSprop", {**_ADAPTIVE, "centered": True, "momentum": 0.9}, 4),
+    Case("adagrad", "Adagrad", {**_ADAPTIVE, "lr": 1e-2}, 1),
+    Case("lion", "Lion", _ADAPTIVE, 1),
+    Case("ademamix", "AdEMAMix", _ADAPTIVE, 4),
+    Case("lamb", "LAMB", {**_ADAPTIVE, "lr": 1e-2}, 2, elementwise=False),
+    Case("lars", "LARS", {**_PLAIN, "trust_coeff": 0.1}, 0, elementwise=False),
+    Case("lars-momentum", "LARS", {**_PLAIN, "trust_coeff": 0.1, "momentum": 0.9}, 1, elementwise=False),
+    Case("adafactor", "Adafactor", _ADAPTIVE, 0, elementwise=False),
+    Case("adafactor-momentum", "Adafactor", {**_ADAPTIVE, "beta1": 0.9}, 1, elementwise=False),
+)
+BY_ID = {case.id: case for case in CASES}
+STATE_BITS = (32, 8)
+WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def over(cases):
+    """Parametrise a test's `case` argument over cases, given as records or ids."""
+    cases = [BY_ID[case] if isinstance(case, str) else case for case in cases]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
+
+
+def dtype_id(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+every_case = over(CASES)
+every_state_format = pytest.mark.parametrize("state_bits", STATE_BITS)
+every_weight_dtype = pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=dtype_id)

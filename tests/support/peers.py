@@ -1,0 +1,56 @@
+"""Optimizers written by others, as oracles and rivals. All but torch's are optional."""
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+
+import pytest
+
+_ORACLES = {
+    **{name: ("torch.optim", name) for name in ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad")},
+    "Lion": ("lion_pytorch", "Lion"),
+    "AdEMAMix": ("bitsandbytes.optim.ademamix", "_ReferenceAdEMAMix"),
+    "LAMB": ("timm.optim.lamb", "Lamb"),
+    "LARS": ("timm.optim.lars", "Lars"),
+    "Adafactor": ("transformers.optimization", "Adafactor"),
+}
+
+
+def _import_timm_optimizer(module):
+    """Import a file of timm.optim under a package of our own: `import timm` needs torchvision, these files do not."""
+    package = "_timm_optim"
+    if package not in sys.modules:
+        spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
+        spec.submodule_search_locations = [str(Path(importlib.util.find_spec("timm").origin).with_name("optim"))]
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{package}.{module.rpartition('.')[2]}")
+
+
+@functools.cache
+def oracle(optimizer):
+    """The class that leanstep's class of this name follows, or None if its package is not installed."""
+    module, name = _ORACLES[optimizer]
+    package = module.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        return None
+    return getattr(_import_timm_optimizer(module) if package == "timm" else importlib.import_module(module), name)
+
+
+def require_oracle(optimizer):
+    """`oracle`, but skips the test if the package is missing."""
+    return oracle(optimizer) or pytest.skip(f"{_ORACLES[optimizer][0]} is not installed")
+
+
+def accepts(cls, options):
+    return options.keys() <= inspect.signature(cls).parameters.keys()
+
+
+def bitsandbytes(optimizer):
+    """bitsandbytes' 8-bit class for leanstep's class of this name, or None if it is not installed."""
+    if importlib.util.find_spec("bitsandbytes") is None:
+        return None
+    return getattr(importlib.import_module("bitsandbytes.optim"), f"{optimizer}8bit")
