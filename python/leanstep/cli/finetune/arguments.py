@@ -1,0 +1,173 @@
+"""The command's own flags, and Trainer's."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import difflib
+import math
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from transformers import HfArgumentParser, TrainingArguments, get_scheduler
+from transformers.hf_argparser import DataClassType
+from transformers.training_args import OptimizerNames
+
+from leanstep import hf
+from leanstep.cli.errors import CommandError
+from leanstep.cli.finetune.tasks import TASKS
+from leanstep.optim import OPTIMIZERS
+
+_LEANSTEP_NAMES = [hf.PREFIX + name for name in OPTIMIZERS]
+_TRAINER_NAMES = [name.value for name in OptimizerNames]
+
+_TRAINER_DEFAULTS = {
+    "output_dir": "runs/finetune",
+    "per_device_train_batch_size": 16,
+    "per_device_eval_batch_size": 32,
+    "num_train_epochs": 2,
+    "logging_steps": 10,
+    "save_strategy": "no",
+    "do_train": True,
+    "do_eval": True,
+}
+# Trainer lets these through, then fails obscurely or trains nothing.
+_POSITIVE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+    "max_length",
+)
+_NOT_NEGATIVE = ("learning_rate", "weight_decay", "held_out", "logging_steps")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A checked command line."""
+
+    task: str
+    model: str
+    dtype: str
+    data: Path | None
+    text_column: str
+    label_column: str
+    encoding: str | None
+    held_out: float
+    max_length: int
+    save_model: bool
+    optim: str
+    optimizer: hf.OptimizerSpec | None  # None for one of Trainer's own
+    training: TrainingArguments
+
+
+@dataclasses.dataclass
+class _TrainerFlags(TrainingArguments):
+    _argument_group_name = "Trainer's flags"
+
+    optim: str = dataclasses.field(default="leanstep_adamw", metadata={"help": "leanstep_NAME, or a name of Trainer's"})
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message}. See `leanstep finetune --help`")  # argparse would print pages of usage
+
+
+def _own_flags() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    add = parser.add_argument_group("model and data").add_argument
+    add("--task", choices=TASKS, default=TASKS[0], help="what to train for")
+    add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name on the Hugging Face Hub, or a folder")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="the type of the weights")
+    add("--data", type=Path, help="a CSV, TSV or JSON Lines file; without it, sentences from Python's manual")
+    add("--text_column", default="text", help="the column of --data that holds the text")
+    add("--label_column", default="label", help="the column of --data that holds the label")
+    add("--encoding", help="the encoding of --data, if it is not Unicode or Windows-1252")
+    add("--held_out", type=float, default=0.15, help="examples kept for scoring: a count or, below 1, a share")
+    add("--max_length", type=int, default=128, help="cut texts to this many tokens")
+    add("--save_model", action=argparse.BooleanOptionalAction, default=True, help="save the model in --output_dir")
+    return parser
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        DataClassType(_TrainerFlags),
+        prog="leanstep finetune",
+        usage="%(prog)s [--model NAME] [--data FILE] [--optim NAME] [Trainer's flags]",
+        description="Fine-tune a pretrained model; report loss, held-out score, optimizer step time and state bytes. "
+        f"--optim takes Trainer's names and {', '.join(_LEANSTEP_NAMES)}.",
+        parents=[_own_flags()],
+        allow_abbrev=False,
+    )
+    parser.set_defaults(
+        **_TRAINER_DEFAULTS, use_cpu=not torch.cuda.is_available(), disable_tqdm=not sys.stderr.isatty()
+    )
+    return parser
+
+
+def _suggestion(word: str, known: list[str]) -> str:
+    return "".join(f" (did you mean {match}?)" for match in difflib.get_close_matches(word, known, n=1))
+
+
+def _check(flags: dict[str, Any], typed: set[str]) -> None:
+    optim = flags["optim"]
+    if optim not in _LEANSTEP_NAMES + _TRAINER_NAMES:
+        guess = f" (did you mean {hf.PREFIX}{optim}?)" if optim in OPTIMIZERS else ""
+        raise CommandError(
+            f"there is no optimizer {optim!r}{guess or _suggestion(optim, _LEANSTEP_NAMES + _TRAINER_NAMES)}. "
+            f"--optim takes {', '.join(_LEANSTEP_NAMES)}, and Trainer's names such as adamw_torch and adafactor"
+        )
+    for name in _POSITIVE + _NOT_NEGATIVE:
+        if not 0 <= flags[name] < math.inf or (flags[name] == 0 and name in _POSITIVE):
+            raise CommandError(f"--{name} must be {'above 0' if name in _POSITIVE else '0 or more'}, not {flags[name]}")
+    if not 0 <= flags["seed"] < 2**32:
+        raise CommandError(f"--seed must be from 0 to 2**32 - 1, not {flags['seed']}")
+    if flags["max_steps"] == 0 or not flags["do_train"]:
+        raise CommandError("--max_steps 0 and --do_train false leave nothing to do")
+    if flags["held_out"] > 1 and not flags["held_out"].is_integer():
+        raise CommandError(f"--held_out must be a whole number or a share below 1, not {flags['held_out']}")
+    if flags["held_out"] == 0 and (flags["eval_strategy"] != "no" or flags["eval_on_start"]):
+        raise CommandError("--held_out 0 leaves nothing to evaluate on during training")
+    if flags["do_predict"]:
+        raise CommandError("--do_predict is not supported: there is no test set, and the held-out examples are scored")
+    if flags["data"] is None and (about_data := typed & {"text_column", "label_column", "encoding"}):
+        raise CommandError(f"--{min(about_data)} describes a file, but there is no --data")
+
+
+def _check_schedule(args: TrainingArguments) -> None:
+    """Trainer builds its schedule only once training has begun."""
+    steps = args.max_steps if args.max_steps > 0 else 10**9
+    trial = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
+    options = args.lr_scheduler_kwargs
+    try:
+        if isinstance(options, str):
+            raise ValueError("they must be a JSON object")
+        get_scheduler(args.lr_scheduler_type, trial, args.get_warmup_steps(steps), steps, options)
+    except (TypeError, ValueError) as error:
+        raise CommandError(f"--lr_scheduler_kwargs do not suit this --lr_scheduler_type: {error}") from None
+
+
+def parse(argv: list[str]) -> Settings:
+    parser = _parser()
+    namespace, unknown = parser.parse_known_args(argv)
+    flags = vars(namespace)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        parser.error(f"unknown argument {word}{_suggestion(word, [f'--{name}' for name in flags])}")
+    typed = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    _check(flags, typed)
+
+    optim = flags["optim"]
+    ours = optim in _LEANSTEP_NAMES
+    if ours:
+        del flags["optim"]  # TrainingArguments knows only its own names
+    trainer_flags = {f.name: flags.pop(f.name) for f in dataclasses.fields(TrainingArguments) if f.name in flags}
+    try:
+        training = TrainingArguments(**trainer_flags)
+        optimizer = hf.configure(training, optim, {}, typed) if ours else None
+    except (ValueError, TypeError, ImportError, OSError) as error:
+        raise CommandError(str(error)) from None
+    _check_schedule(training)
+    return Settings(**flags, optim=optim, optimizer=optimizer, training=training)

@@ -1,0 +1,53 @@
+"""Load a model and its tokenizer for fine-tuning."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from leanstep.cli.errors import CommandError
+from leanstep.cli.finetune.arguments import Settings
+
+
+def load(auto_class: Any, settings: Settings, **config: Any) -> tuple[Any, Any]:
+    """Return (model, tokenizer). Weights that the checkpoint lacks, such as a new head, depend on the seed alone."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # a new head is expected; one line below replaces the long warning
+    try:
+        transformers.set_seed(settings.training.seed)
+        model, loaded = auto_class.from_pretrained(
+            settings.model,
+            dtype=torch.float32,  # cast below, so that a new head is drawn the same for every --dtype
+            ignore_mismatched_sizes=True,  # the checkpoint may have a head for other labels
+            output_loading_info=True,
+            **config,
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CommandError(
+            f"cannot load --model {settings.model}. Give a name on the Hugging Face Hub or a folder written by "
+            f"save_pretrained, and check the network. transformers says: {reason}"
+        ) from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers builds when the files are missing
+        raise CommandError(f"--model {settings.model} has no tokenizer files; save the tokenizer in the same folder")
+    limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", settings.max_length))
+    if 0 < limit < settings.max_length:
+        raise CommandError(f"{settings.model} reads at most {limit} tokens: give --max_length {limit} or less")
+    if settings.max_length <= tokenizer.num_special_tokens_to_add():
+        raise CommandError(f"--max_length {settings.max_length} leaves no room for text beside the special tokens")
+    if tokenizer.pad_token is None:  # GPT-2 and its kin
+        tokenizer.pad_token = tokenizer.eos_token
+    if getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = tokenizer.pad_token_id
+
+    new = sorted({*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])})
+    listed = ", ".join(new[:6]) + (f" and {len(new) - 6} more" if len(new) > 6 else "")
+    print(f"Model: {settings.model}, {model.num_parameters():,} parameters; newly initialised: {listed or 'none'}")
+    return model.to(getattr(torch, settings.dtype)), tokenizer

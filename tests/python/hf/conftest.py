@@ -1,0 +1,70 @@
+"""A tiny model with random weights, a data set that it can learn, and the command run in this process."""
+
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from leanstep.cli import main
+
+WORDS = {"warm": ["sun", "fire", "summer"], "cold": ["ice", "snow", "winter"]}
+FILLER = ["the", "a", "of", "and", "is", "very", "day", "night", "house", "road"]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a one-layer BERT that has no head, and its tokenizer. Some weights are large enough for 8 bits."""
+    transformers = pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("tiny_model")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLER, *WORDS["warm"], *WORDS["cold"]]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    config = transformers.BertConfig(
+        vocab_size=len(words),
+        hidden_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=128,
+        max_position_embeddings=128,
+        initializer_range=0.1,  # leaves the plateau at the start within a few steps
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        transformers.BertModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def weather_csv(tmp_path_factory):
+    """200 sentences, in each of which one word gives the label away."""
+    rng = random.Random(0)
+    lines = ["text,label"]
+    for index in range(200):
+        label = list(WORDS)[index % 2]
+        words = [*rng.choices(FILLER, k=rng.randint(3, 6)), rng.choice(WORDS[label])]
+        rng.shuffle(words)
+        lines.append(f"{' '.join(words)},{label}")
+    path = tmp_path_factory.mktemp("data") / "weather.csv"
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+@pytest.fixture
+def finetune(tiny_model, weather_csv, tmp_path, capsys):
+    """Run `leanstep finetune` on the tiny model; later flags override earlier ones."""
+    pytest.importorskip("charset_normalizer")
+
+    def run(*flags, name="run"):
+        folder = tmp_path / name
+        base = ["--model", tiny_model, "--data", weather_csv, "--output_dir", folder, "--max_steps", 4]
+        status = main(["finetune", *map(str, [*base, *flags])])
+        out, err = capsys.readouterr()
+        results, state = (
+            json.loads(path.read_text()) if path.exists() else None
+            for path in (folder / "all_results.json", folder / "trainer_state.json")
+        )
+        history = [entry for entry in state["log_history"] if "loss" in entry] if state else None
+        return SimpleNamespace(status=status, out=out, err=err, results=results, history=history, folder=folder)
+
+    return run

@@ -1,0 +1,177 @@
+"""Reading `--data`: the same examples as from a clean file, or the line and the cause."""
+
+import csv
+import io
+import json
+import re
+import unicodedata
+from collections import Counter
+
+import pytest
+
+pytest.importorskip("charset_normalizer")
+
+from leanstep.cli.data import python_manual
+from leanstep.cli.data.labelled import Example, read_examples, split
+from leanstep.cli.errors import CommandError
+
+ROWS = [
+    ("a café scene; naïve, but fine", "good"),
+    ('"dull" is the word', "bad"),
+    ("two lines\nof praise", "good"),
+    ("it’s 5 € too dear", "bad"),
+    ("NA", "bad"),
+]
+
+
+def table(header=("text", "label"), rows=ROWS, **dialect):
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n", **dialect).writerows([header, *rows])
+    return out.getvalue()
+
+
+CLEAN = table()
+RECORDS = [{"text": text, "label": label} for text, label in ROWS]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="data.txt", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [example[:2] for example in read_examples(path, **options)]
+
+    return read
+
+
+SAME = {
+    "clean": CLEAN,
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "separate accents": unicodedata.normalize("NFD", CLEAN),
+    "windows line ends": CLEAN.replace("\n", "\r\n"),
+    "mac line ends": CLEAN.replace("\n", "\r"),
+    "semicolons": table(delimiter=";"),
+    "tabs": table(delimiter="\t"),
+    "bars": table(delimiter="|"),
+    "all quoted": table(quoting=csv.QUOTE_ALL),
+    "header case": table((" Text", "LABEL ")),
+    "blank rows": CLEAN.replace("bad\n", "bad\n\n  \n,,\n"),
+    "title": 'Reviews, by "text\nExported;today\n\n' + table(delimiter=";"),
+    "excel's separator line": "sep=;\n" + table(delimiter=";"),
+    "index and other columns": table(("", "label", "note", "text"), [(1, label, "", text) for text, label in ROWS]),
+    "two files joined": table(rows=ROWS[:2]).encode("utf-8-sig") + table(rows=ROWS[2:]).encode("utf-8-sig"),
+    "json lines": JSONL,
+    "json lines from windows": JSONL.replace('"text"', '"Text"').replace("\n", "\r\n\r\n").encode("utf-16"),
+    "json array": json.dumps(RECORDS, indent=2),
+}
+
+
+@pytest.mark.parametrize("content", SAME.values(), ids=SAME)
+def test_reads_as_the_clean_file(read, content):
+    assert read(content) == ROWS
+
+
+@pytest.mark.parametrize("texts", [['"never closed', 'a 12" record'], ['"opens here', 'closes here"']])
+def test_tsv_without_quoting_keeps_every_row(read, texts):
+    rows = list(zip(texts, ["good", "bad"], strict=True))
+    assert read("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows)) == rows
+
+
+def test_json_labels_may_be_numbers(read):
+    lines = '{"text": "a", "label": 1}\n{"text": "b", "label": 1.0}\n{"text": 7, "label": 0}\n'
+    assert read(lines) == [("a", "1"), ("b", "1"), ("7", "0")]
+
+
+def test_other_columns_and_long_texts(read):
+    rows = [("word " * 50_000 + "end", "a"), ("short", "b")]
+    assert read(table(("Review", "Stars"), rows), text_column="review", label_column="stars") == rows
+
+
+def test_assuming_windows_1252_is_said(read, capsys):
+    read(CLEAN.encode("cp1252"))
+    assert re.search("line 2: .* Windows-1252.*café.*--encoding", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Очень хороший фильм"),
+        ("shift_jis", "とても良い映画でした"),
+        ("gbk", "这部电影很好看"),
+        ("cp1250", "Był to świetny film, żałuję że krótki"),
+    ],
+)
+def test_another_encoding_is_asked_for_not_guessed(read, encoding, text):
+    rows = [("plain", "bad"), (text, "good")]
+    content = table(rows=rows).encode(encoding)
+    with pytest.raises(CommandError, match=r"line 3: .*--encoding"):
+        read(content)
+    assert read(content, encoding=encoding) == rows
+
+
+REFUSED = {
+    "is empty": "\n",
+    "has no rows": "text,label\n",
+    "is a spreadsheet": b"PK\x03\x04",
+    "line 8: byte 0xE9 .* though other lines are": CLEAN.encode() + b"caf\xe9,bad\n",
+    "line 1: there is no column 'text', only 'review', 'label'.*--text_column": table(("review", "label")),
+    "line 1: more than one column is named 'label'": "text,label,Label\na,b,c\n",
+    "line 8: 3 fields, but the header has 2": CLEAN + "slow, but sweet,good\n",
+    "line 8: 'label' is empty": CLEAN + "no label\n",
+    "line 8: 'text' is empty": CLEAN + ",good\n",
+    "line 8: a quoted field is not closed": CLEAN + '"cut short,good\nnext,bad\n',
+    "line 8: the label 'Good' looks like 'good' on line 2": CLEAN + "fine,Good\n",
+    "line 3: the label '1.0' looks like '1'": "text,label\na,1\nb,1.0\nc,0\n",
+    "every row has the label 'good'": "text,label\na,good\nb,good\n",
+    "30 different values in 30 rows": table(rows=[("text", index / 7) for index in range(30)]),
+    "line 6: the record that starts here is not valid JSON": JSONL + '{"text": "cut',
+    "line 6: expected a JSON object": JSONL + "42\n",
+    "line 6: there is no column 'label'": JSONL + '{"text": "a"}\n',
+    "line 6: 'label' is null": JSONL + '{"text": "a", "label": NaN}\n',
+    "line 6: expected one text and one label": JSONL + '{"text": "a", "label": ["good", "bad"]}\n',
+    "line 6: 'text' holds half of an escaped character": JSONL + '{"text": "a \\ud83d", "label": "good"}\n',
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_faulty_file_gets_the_line_and_the_cause(read, message):
+    with pytest.raises(CommandError, match=f"data.txt.*{message}"):
+        read(REFUSED[message])
+
+
+def test_a_repeated_text_stays_on_one_side_of_the_split(tmp_path):
+    path = tmp_path / "repeats.csv"
+    path.write_text(table(rows=[(f"{word} {index}", index % 2) for word in ("text", "Text ") for index in range(50)]))
+    examples = read_examples(path)
+    training, held_out = split(examples, 0.3, seed=0)
+    assert len(held_out) == 30
+    assert sorted(training + held_out) == sorted(examples)
+    assert not {e.text.split()[1] for e in training} & {e.text.split()[1] for e in held_out}
+
+
+def test_the_split_follows_the_seed_and_mixes_a_sorted_file():
+    examples = [Example(str(index), "ab"[index // 100], str(index)) for index in range(200)]
+    assert split(examples, 40, seed=1) == split(examples, 40, seed=1) != split(examples, 40, seed=2)
+    assert {example.label for example in split(examples, 40, seed=1)[1]} == {"a", "b"}
+
+
+def test_the_built_in_text_leaks_nothing_into_the_held_out_part():
+    training, held_out = split(python_manual.examples(), 0.15, seed=42)
+
+    def words(example):
+        return re.findall(r"\w+", example.text.lower())
+
+    seen = " | ".join(" ".join(words(example)) for example in training)
+    for example in held_out:
+        run = words(example)
+        assert not any(f" {' '.join(run[start : start + 8])} " in f" {seen} " for start in range(len(run) - 7))
+    assert not {example.text for example in training} & {example.text for example in held_out}
+    assert not {example.group for example in training} & {example.group for example in held_out}
+    counts = Counter(example.label for example in training)
+    assert len(counts) == 6
+    assert min(counts.values()) > 50

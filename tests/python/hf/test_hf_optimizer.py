@@ -1,0 +1,157 @@
+"""`leanstep.hf.optimizer` under a real Trainer."""
+
+import pytest
+import torch
+
+import leanstep
+from leanstep.optim import OPTIMIZERS
+
+transformers = pytest.importorskip("transformers")
+
+STEPS = 8
+# Far from every default, and eps large enough to matter.
+COMMON = {"learning_rate": 0.02, "weight_decay": 0.3}
+BETAS = {"adam_beta1": 0.6, "adam_beta2": 0.8}
+EPS = {"adam_epsilon": 0.01}
+FLAGS = {
+    "adam": COMMON | BETAS | EPS,
+    "adamw": COMMON | BETAS | EPS,
+    "ademamix": COMMON | BETAS | EPS,
+    "lamb": COMMON | BETAS | EPS,
+    "lion": COMMON | BETAS,
+    "rmsprop": COMMON | EPS,
+    "adagrad": COMMON | EPS,
+    "lars": COMMON | {"adam_epsilon": 10.0},
+    "sgd": COMMON,
+    "adafactor": COMMON,
+}
+
+
+class Regression(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(64, 128, generator=torch.Generator().manual_seed(0)))
+        self.bias = torch.nn.Parameter(torch.ones(64))
+
+    def forward(self, x, labels):
+        return {"loss": (x @ self.weight.T + self.bias - labels).square().mean()}
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    def make(**flags):
+        fixed = {"max_steps": STEPS, "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
+        return transformers.TrainingArguments(str(tmp_path), **fixed | flags)
+
+    return make
+
+
+def train(args, spec=None, resume=None):
+    generator = torch.Generator().manual_seed(1)
+    data = [{"x": x, "labels": x[:64]} for x in torch.randn(64, 128, generator=generator)]
+    trainer = transformers.Trainer(Regression(), args, train_dataset=data, optimizer_cls_and_kwargs=spec)
+    trainer.train(resume_from_checkpoint=resume)
+    return torch.cat([p.detach().cpu().flatten() for p in trainer.model.parameters()])
+
+
+@pytest.mark.parametrize(
+    ("name", "trainers_own", "extra"),
+    [
+        ("adamw", "adamw_torch", {}),
+        ("adafactor", "adafactor", {}),
+        ("sgd", "sgd", {"optim_args": "momentum=0.8,nesterov=true"}),
+    ],
+)
+def test_trains_as_trainers_own_optimizer_does(arguments, name, trainers_own, extra):
+    args = arguments(optim=trainers_own, warmup_steps=2, **FLAGS[name], **extra)
+    ours = train(args, leanstep.hf.optimizer(args, name, state_bits=32))
+    torch.testing.assert_close(ours, train(args), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_flag_changes_the_weights_or_is_refused(arguments, name):
+    def weights(flags):
+        args = arguments(**flags)
+        return train(args, leanstep.hf.optimizer(args, name))
+
+    flags = FLAGS[name]
+    reference = weights(flags)
+    assert torch.equal(weights(flags), reference)  # so a difference below comes from the flag
+    for flag, value in (COMMON | BETAS | EPS).items():
+        if flag in flags:
+            assert not torch.equal(weights(flags | {flag: flags[flag] / 2}), reference), flag
+        else:
+            with pytest.raises(ValueError, match=f"{flag}={value} would have no effect"):
+                weights(flags | {flag: value})
+
+
+def test_a_checkpoint_resumes_bit_for_bit(arguments, tmp_path):
+    args = arguments(save_strategy="steps", save_steps=3, **COMMON)
+    spec = leanstep.hf.optimizer(args)
+    whole = train(args, spec)
+    assert torch.equal(train(args, spec, resume=str(tmp_path / "checkpoint-3")), whole)
+
+
+@pytest.mark.parametrize(("name", "plain"), [("lamb", "adam"), ("lars", "sgd")])
+def test_the_trust_ratio_applies_at_trainers_default_of_no_weight_decay(arguments, name, plain):
+    args = arguments(learning_rate=0.02)
+    without_ratio = train(args, leanstep.hf.optimizer(args, plain, state_bits=32))
+    switched_off = train(args, leanstep.hf.optimizer(args, name, state_bits=32, always_adapt=False))
+    torch.testing.assert_close(switched_off, without_ratio)
+    assert not torch.allclose(train(args, leanstep.hf.optimizer(args, name, state_bits=32)), without_ratio, atol=1e-4)
+
+
+def test_lamb_leaves_clipping_to_trainer(arguments):
+    args = arguments(max_grad_norm=0.0, **FLAGS["lamb"])
+    default = train(args, leanstep.hf.optimizer(args, "lamb"))
+    assert torch.equal(default, train(args, leanstep.hf.optimizer(args, "lamb", max_grad_norm=None)))
+    assert not torch.equal(default, train(args, leanstep.hf.optimizer(args, "lamb", max_grad_norm=1.0)))
+
+
+def test_optim_args_are_read_with_their_types(arguments):
+    args = arguments(optim_args="state_bits=32, betas=(0.8, 0.9),amsgrad=True,master_bits=none,nonfinite=raise,")
+    cls, kwargs = leanstep.hf.optimizer(args, "leanstep_AdamW", seed=3)
+    expected = {"state_bits": 32, "betas": (0.8, 0.9), "amsgrad": True, "master_bits": None, "nonfinite": "raise"}
+    assert cls is leanstep.AdamW
+    assert kwargs.items() >= (expected | {"seed": 3}).items()
+
+
+def test_ademamix_takes_trainers_spelling_of_the_third_beta(arguments):
+    _, kwargs = leanstep.hf.optimizer(arguments(optim_args="beta3=0.999,alpha=2", **BETAS), "ademamix")
+    assert (kwargs["betas"], kwargs["alpha"]) == ((0.6, 0.8, 0.999), 2)
+
+
+def test_adafactors_relative_schedule_is_transformers(arguments):
+    args = arguments(optim_args="relative_step=true")
+
+    def build(groups):
+        optimizer = transformers.Adafactor(groups)  # by default the relative schedule, which never reads `lr`
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0  # Trainer's scheduler cannot multiply None
+        return optimizer
+
+    torch.testing.assert_close(train(args, leanstep.hf.optimizer(args, "adafactor")), train(args, (build, {})))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "kw", "message"),
+    [
+        ("adamv", {}, {}, "no optimizer 'adamv'; choose from .*adamw"),
+        ("sgd", {"adam_beta1": 0.8}, {}, "set momentum in optim_args"),
+        ("adamw", {"learning_rate": 0.1}, {"lr": 0.2}, "learning_rate=0.1 .* lr=0.2"),
+        ("adamw", {"adam_beta2": 0.95}, {"betas": (0.9, 0.98)}, "adam_beta2=0.95 .* betas="),
+        ("adamw", {}, {"weight_decay": 0.1}, "set Trainer's weight_decay"),
+        ("adamw", {"optim_args": "state_bits=8"}, {"state_bits": 32}, "contradicts"),
+        ("adamw", {"optim_args": "state_bits"}, {}, "cannot read 'state_bits'"),
+        ("adamw", {"optim_args": "seed=1 state_bits=32"}, {}, "cannot read"),
+        ("adamw", {"optim_args": "seed=1,seed=2"}, {}, "seed twice"),
+        ("adamw", {"optim_args": "amsgrad=fales"}, {}, "amsgrad=fales"),
+        ("adamw", {"optim_args": "state_bits=7"}, {}, "state_bits"),
+        ("adamw", {"optim_args": "rank=8"}, {}, "rank"),
+        ("adafactor", {"learning_rate": 0.1}, {"relative_step": True}, "learning_rate would have no effect"),
+        ("adafactor", {"warmup_steps": 5}, {"relative_step": True}, "warmup_steps would have no effect"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_is_refused(arguments, name, flags, kw, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        leanstep.hf.optimizer(arguments(**flags), name, **kw)
