@@ -71,3 +71,36 @@ def relative_error(actual, expected, origin=0.0):
     """‖actual − expected‖ / ‖expected − origin‖. With the first weights as `origin`: a share of the way travelled."""
     actual, expected, origin = (torch.as_tensor(x).detach().cpu().double() for x in (actual, expected, origin))
     return ((actual - expected).norm() / (expected - origin).norm()).item()
+
+
+def assert_follows(case, params, exact, start, steps, state_bits):
+    """After a short run from `start`, the weights are the reference's (`exact`), up to their formats' noise."""
+    # One flipped sign in a hundred moves Lion by a fifth of the way. A wrong layout or a lost block is far above both.
+    share = 1e-5 if state_bits == 32 else 0.25 if case.optimizer == "Lion" else 0.05
+    for i, (p, q, first) in enumerate(zip(params, exact, start, strict=True)):
+        ulp = torch.finfo(p.dtype).eps
+        p, q, first = (x.detach().cpu().double() for x in (p, q, first))
+        # Unbiased rounding adds at most half a unit RMS a step, at random. A few elements are too few to average.
+        rounding = ulp * torch.maximum(q.abs(), first.abs()).norm() * (steps**0.5 / 2 if p.numel() > 30 else 2 * steps)
+        gap, allowed = (p - q).norm(), share * (q - first).norm() + rounding
+        assert gap <= allowed, f"parameter {i} of shape {tuple(p.shape)} is {gap:.3g} away; {allowed:.3g} is allowed"
+
+
+def check_against_reference(case, params, steps=5, state_bits=8, prepare=None, **options):
+    """Run `case` on `params` beside the reference and return its optimizer. `prepare` may rearrange each gradient."""
+    start, exact = clone_params(params), clone_params(params, "cpu", torch.float64)
+    opt = case.build(params, state_bits=state_bits, **options)
+    for step in range(steps):
+        set_grads(params, step)
+        if prepare:
+            for p in params:
+                p.grad = prepare(p.grad)
+        opt.step()
+    run(case.build_reference(exact, **options), steps)
+    assert_follows(case, params, exact, start, steps, state_bits)
+    return opt
+
+
+def code_bytes(opt, p):
+    """Bytes an element of the moments that have the parameter's shape."""
+    return sum(opt.state[p][name].element_size() for name, moment in opt.moments(p).items() if moment.shape == p.shape)
