@@ -1,0 +1,15 @@
+# The compiler settings of every target that sees leanstep's private headers.
+function(leanstep_configure target)
+  target_compile_features(${target} PUBLIC cxx_std_17)
+  target_include_directories(${target} PRIVATE
+    ${leanstep_SOURCE_DIR}/cpp/include ${leanstep_SOURCE_DIR}/cpp/src ${leanstep_SOURCE_DIR}/cuda)
+  set_target_properties(${target} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17)
+  # Multiply-adds fuse only where the source says so, which is what makes instruction sets agree bit for bit. Kernels
+  # reinterpret memory, and integers may wrap on a damaged header.
+  set(flags -ffp-contract=off -fno-math-errno -fno-strict-aliasing -fwrapv -Wall -Wextra -Wshadow -Wno-unknown-pragmas
+            $<$<BOOL:${LEANSTEP_WERROR}>:-Werror>)
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:${flags}>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--ftz=true;-Xfatbin=-compress-all>")
+endfunction()

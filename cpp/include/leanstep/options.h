@@ -1,0 +1,136 @@
+// The hyperparameters of each optimizer. Names and defaults are those of the Python classes.
+#pragma once
+
+#include <limits>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "leanstep/tensor.h"
+
+namespace leanstep {
+
+inline constexpr double kNoLimit = std::numeric_limits<double>::infinity();
+
+// Adam, and AdamW when `decoupled_weight_decay` is set.
+struct AdamOptions {
+  Scalar lr = 1e-3;
+  Scalar beta1 = 0.9;
+  Scalar beta2 = 0.999;
+  Scalar eps = 1e-8;
+  Scalar weight_decay = 0;
+  bool decoupled_weight_decay = false;
+  bool amsgrad = false;
+  bool maximize = false;
+};
+
+struct SgdOptions {
+  Scalar lr = 1e-3;
+  Scalar momentum = 0;
+  Scalar dampening = 0;
+  Scalar weight_decay = 0;
+  bool nesterov = false;
+  bool maximize = false;
+};
+
+struct RmspropOptions {
+  Scalar lr = 1e-2;
+  Scalar alpha = 0.99;
+  Scalar eps = 1e-8;
+  Scalar weight_decay = 0;
+  Scalar momentum = 0;
+  bool centered = false;
+  bool maximize = false;
+};
+
+struct AdagradOptions {
+  Scalar lr = 1e-2;
+  Scalar lr_decay = 0;
+  Scalar weight_decay = 0;
+  double initial_accumulator_value = 0;
+  Scalar eps = 1e-10;
+  bool maximize = false;
+};
+
+struct LionOptions {
+  Scalar lr = 1e-4;
+  Scalar beta1 = 0.9;
+  Scalar beta2 = 0.99;
+  Scalar weight_decay = 0;
+  bool maximize = false;
+};
+
+struct AdemamixOptions {
+  Scalar lr = 1e-3;
+  Scalar beta1 = 0.9;
+  Scalar beta2 = 0.999;
+  Scalar beta3 = 0.9999;
+  Scalar alpha = 5;
+  double t_alpha = 0;  // steps of warm-up; 0 for none
+  double t_beta3 = 0;
+  Scalar eps = 1e-8;
+  Scalar weight_decay = 0;
+  bool maximize = false;
+};
+
+// LAMB's usual global clip at 1.0 is Control::max_grad_norm.
+struct LambOptions {
+  Scalar lr = 1e-3;
+  Scalar beta1 = 0.9;
+  Scalar beta2 = 0.999;
+  Scalar eps = 1e-6;
+  Scalar weight_decay = 0.01;
+  double max_weight_norm = kNoLimit;
+  bool bias_correction = true;
+  bool grad_averaging = true;
+  bool trust_clip = false;
+  bool always_adapt = false;
+  bool decoupled_decay = false;  // decay outside the trust ratio
+  bool adam_w_mode = true;       // false adds the decay to the gradient
+  bool maximize = false;
+};
+
+struct LarsOptions {
+  Scalar lr = 1;
+  Scalar momentum = 0;
+  Scalar dampening = 0;
+  Scalar weight_decay = 0;
+  Scalar trust_coeff = 1e-3;
+  Scalar eps = 1e-8;
+  bool nesterov = false;
+  bool trust_clip = false;
+  bool always_adapt = false;
+  bool maximize = false;
+};
+
+// The defaults are the relative schedule. For a fixed step size set `lr`, and clear `relative_step` and (usually)
+// `scale_parameter`.
+struct AdafactorOptions {
+  Scalar lr = 0;
+  Scalar eps1 = 1e-30;
+  Scalar eps2 = 1e-3;
+  Scalar clip_threshold = 1;
+  Scalar decay_rate = -0.8;
+  Scalar beta1 = 0;  // 0 keeps no momentum
+  Scalar weight_decay = 0;
+  double warmup_steps = 10000;
+  bool scale_parameter = true;
+  bool relative_step = true;
+  bool warmup_init = false;
+  bool maximize = false;
+};
+
+using Options = std::variant<AdamOptions, SgdOptions, RmspropOptions, AdagradOptions, LionOptions, AdemamixOptions,
+                             LambOptions, LarsOptions, AdafactorOptions>;
+
+// Throws InvalidArgument, naming the option. Values that live on a GPU cannot be checked.
+void validate(const Options& options);
+
+// Options by name, for bindings and files. A rule is "adam", "sgd", "lamb" and so on; flags are 0 or 1.
+std::vector<std::string> rule_names();
+std::string rule_name(const Options& options);
+std::vector<std::string> option_names(const std::string& rule);
+std::vector<Scalar> option_values(const Options& options);
+Options make_options(const std::string& rule, const std::vector<Scalar>& values);
+
+}  // namespace leanstep

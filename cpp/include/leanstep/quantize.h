@@ -1,0 +1,46 @@
+// The state formats as plain conversions. docs/formats.md defines them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "leanstep/runtime.h"
+#include "leanstep/tensor.h"
+
+namespace leanstep {
+
+enum class Format : std::uint8_t {
+  kNone,
+  kFloat32,
+  kSquare8,  // a non-negative second moment
+  kSquare16,
+  kRatio8,  // a first moment, relative to the root of a second
+  kSigned8,
+  kSigned16,
+};
+
+// For the quantized formats: codes have the shape of the values, and headers are row-major int32.
+DType code_dtype(Format format);
+Dims header_shape(Format format, const Dims& shape);
+
+struct Quantized {
+  Format format = Format::kSigned8;
+  Tensor codes;
+  Tensor header;
+};
+
+// The rounding noise that an optimizer with this seed uses at this step for the parameter with this key.
+struct Noise {
+  std::uint64_t seed = 0;
+  std::uint64_t key = 0;
+  std::int64_t step = 0;
+};
+
+// `values` and `second_moment` (kRatio8 only) are finite float32. They and the codes lie in memory without gaps, in
+// one order, with dimension 0 outermost. Without `noise`, values round to nearest.
+void quantize(const Tensor& values, const Quantized& out, const std::optional<Tensor>& second_moment = std::nullopt,
+              const std::optional<Noise>& noise = std::nullopt, const Execution& execution = {});
+void dequantize(const Quantized& in, const Tensor& values, const std::optional<Tensor>& second_moment = std::nullopt,
+                const Execution& execution = {});
+
+}  // namespace leanstep

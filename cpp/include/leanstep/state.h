@@ -1,0 +1,44 @@
+// Which state tensors a parameter needs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "leanstep/options.h"
+#include "leanstep/tensor.h"
+
+namespace leanstep {
+
+// How much memory to spend.
+struct Storage {
+  int state_bits = 8;                      // 8 or 32
+  std::int64_t min_quantized_size = 4096;  // smaller tensors keep fp32 state
+  int master_bits = 0;                     // 16-bit weights: 0 rounds without bias, 24 or 32 keep a residual
+};
+
+// Throws InvalidArgument, naming the field.
+void validate(const Storage& storage);
+
+// Marks a tensor as rows [first_row, first_row + its own rows) of one that has `total_rows` in dimension 0.
+struct Shard {
+  std::int64_t first_row = 0;
+  std::int64_t total_rows = 0;
+};
+
+struct StateSpec {
+  std::string name;
+  DType dtype = DType::kFloat32;
+  Dims shape{};
+  Dims strides{};
+  double fill = 0;      // every element's first value
+  bool by_row = false;  // split along dimension 0 like the parameter; otherwise the same on every shard
+};
+
+// The tensors to allocate on the weight's device, in the order that Parameter::state takes them. `weight.data` is not
+// read. The answer depends on the options: see "Wider formats" in docs/formats.md.
+std::vector<StateSpec> describe_state(const Options& options, const Storage& storage, const Tensor& weight,
+                                      const std::optional<Shard>& shard = std::nullopt);
+
+}  // namespace leanstep

@@ -1,0 +1,93 @@
+// The operations that rules and maps are written in, for lanes of one value: a CUDA thread, or a block's header on
+// either device. cpu/vector.h has the same set for vectors.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "base/macros.h"
+
+namespace leanstep {
+
+using std::int32_t;
+using std::int64_t;
+using std::uint32_t;
+using std::uint64_t;
+
+inline constexpr float kLargestFloat = 0x1.fffffep127F;
+inline constexpr float kSmallestFloat = 0x1p-126F;  // kernels flush anything smaller to zero
+inline constexpr int32_t kOctave = 1 << 23;         // doubling a float adds this to its bits
+
+template <class To, class From>
+LEANSTEP_INLINE To read_as(const From& from) {
+  static_assert(sizeof(To) <= sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+LEANSTEP_INLINE float as_float(int32_t bits) { return read_as<float>(bits); }
+LEANSTEP_INLINE int32_t as_bits(float x) { return read_as<int32_t>(x); }
+LEANSTEP_INLINE float to_float(int32_t x) { return static_cast<float>(x); }
+
+LEANSTEP_INLINE float select(bool mask, float a, float b) { return mask ? a : b; }
+LEANSTEP_INLINE int32_t select(bool mask, int32_t a, int32_t b) { return mask ? a : b; }
+LEANSTEP_INLINE bool both(bool a, bool b) { return a && b; }
+LEANSTEP_INLINE bool either(bool a, bool b) { return a || b; }
+
+LEANSTEP_INLINE int32_t lesser(int32_t a, int32_t b) { return a < b ? a : b; }
+LEANSTEP_INLINE int32_t greater(int32_t a, int32_t b) { return a > b ? a : b; }
+LEANSTEP_INLINE uint32_t lesser(uint32_t a, uint32_t b) { return a < b ? a : b; }
+LEANSTEP_INLINE uint32_t greater(uint32_t a, uint32_t b) { return a > b ? a : b; }
+LEANSTEP_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+LEANSTEP_INLINE double lesser(double a, double b) { return a < b ? a : b; }
+LEANSTEP_INLINE double greater(double a, double b) { return a > b ? a : b; }
+LEANSTEP_INLINE int32_t lesser_unsigned(int32_t a, int32_t b) {
+  return static_cast<int32_t>(lesser(static_cast<uint32_t>(a), static_cast<uint32_t>(b)));
+}
+LEANSTEP_INLINE int32_t magnitude(int32_t x) { return x < 0 ? -x : x; }
+
+// Wraps around on overflow.
+LEANSTEP_INLINE int32_t mul_add(int32_t a, int32_t b, int32_t c) {
+  return static_cast<int32_t>(static_cast<uint32_t>(a) * static_cast<uint32_t>(b) + static_cast<uint32_t>(c));
+}
+
+// For floats, `lesser` and `greater` return b when a is NaN. `round_to_int` rounds to nearest; what it returns for NaN
+// or beyond the range of int32 differs between devices.
+#ifdef __CUDA_ARCH__
+LEANSTEP_INLINE float lesser(float a, float b) { return fminf(a, b); }
+LEANSTEP_INLINE float greater(float a, float b) { return fmaxf(a, b); }
+LEANSTEP_INLINE float magnitude(float x) { return fabsf(x); }
+LEANSTEP_INLINE float with_sign(float x, float sign) { return copysignf(x, sign); }
+LEANSTEP_INLINE float mul_add(float a, float b, float c) { return fmaf(a, b, c); }
+LEANSTEP_INLINE int32_t round_to_int(float x) { return __float2int_rn(x); }
+// One or two instructions each, and within two units in the last place while |b| < 2^126.
+LEANSTEP_INLINE float divide(float a, float b) { return __fdividef(a, b); }
+LEANSTEP_INLINE float square_root(float x) {
+  float root;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
+}
+#else
+LEANSTEP_INLINE float lesser(float a, float b) { return a < b ? a : b; }
+LEANSTEP_INLINE float greater(float a, float b) { return a > b ? a : b; }
+LEANSTEP_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
+LEANSTEP_INLINE float with_sign(float x, float sign) { return __builtin_copysignf(x, sign); }
+LEANSTEP_INLINE float mul_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+LEANSTEP_INLINE int32_t round_to_int(float x) { return static_cast<int32_t>(__builtin_lrintf(x)); }
+LEANSTEP_INLINE float divide(float a, float b) { return a / b; }
+LEANSTEP_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
+#endif
+
+template <class Floats>
+LEANSTEP_INLINE auto is_finite(Floats x) {
+  return magnitude(x) <= kLargestFloat;
+}
+
+// NaN becomes -limit.
+template <class Floats>
+LEANSTEP_INLINE Floats clamp(Floats x, float limit) {
+  return lesser(greater(x, -limit), limit);
+}
+
+}  // namespace leanstep

@@ -1,0 +1,34 @@
+// The annotations that let one source compile for the CPU and for CUDA.
+#pragma once
+
+// Code that kernels share is always inlined. On the CPU that is a matter of correctness: the linker would otherwise be
+// free to keep the AVX-512 copy of a function and hand it to the baseline kernels.
+#if defined(__CUDACC__)
+#define LEANSTEP_INLINE __device__ __forceinline__
+#define LEANSTEP_UNROLL _Pragma("unroll")
+#define LEANSTEP_DO_NOT_UNROLL _Pragma("unroll 1")
+#elif defined(LEANSTEP_SIMT_SHIM)
+#define LEANSTEP_INLINE inline
+#define LEANSTEP_UNROLL
+#define LEANSTEP_DO_NOT_UNROLL
+#else
+#define LEANSTEP_INLINE inline __attribute__((always_inline))
+#define LEANSTEP_UNROLL
+#define LEANSTEP_DO_NOT_UNROLL
+#endif
+
+namespace leanstep {
+
+// Branches that an ordinary block does not take.
+enum class Detour : int { kRare = 1, kStretchedBlock = 2, kOtherWeights = 3 };
+
+// Leaves a profiler trigger, which has no other effect, in the GPU's machine code. It keeps the branch from being
+// flattened into the hot path, and lets `make kernel-budget` tell the paths apart.
+template <Detour kDetour>
+LEANSTEP_INLINE void mark() {
+#ifdef __CUDA_ARCH__
+  asm volatile("pmevent %0;" ::"n"(static_cast<int>(kDetour)));
+#endif
+}
+
+}  // namespace leanstep

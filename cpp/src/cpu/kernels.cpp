@@ -1,0 +1,27 @@
+// The CPU's kernel table. CMake compiles this file once for each instruction set.
+#include "kernels/kernels.h"
+
+#include "cpu/driver.h"
+#include "cpu/team.h"
+
+namespace leanstep::LEANSTEP_ISA {
+namespace {
+
+template <class Kernel>
+struct Entry {
+  static void run(const Context& context, const Work& work, int64_t begin, int64_t end) {
+    Scratch scratch;
+    for (int64_t unit = begin; unit < end; ++unit) {
+      Team team(scratch);
+      Kernel::run(team, context, work, unit);
+    }
+  }
+
+  static cpu::Kernel get() { return run; }
+};
+
+}  // namespace
+
+cpu::Kernel find_kernel(uint32_t number) { return KernelFinder<Entry, cpu::Kernel>::find(number, Kernels{}); }
+
+}  // namespace leanstep::LEANSTEP_ISA

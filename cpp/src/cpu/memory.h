@@ -1,0 +1,63 @@
+// Loads and stores of one vector. Narrow integers widen as they load, and saturate as they are stored.
+#pragma once
+
+#include "cpu/vector.h"
+
+namespace leanstep::LEANSTEP_ISA {
+
+template <class To>
+LEANSTEP_INLINE To load_raw(const void* from) {
+  To to;
+  memcpy(&to, from, sizeof(to));
+  return to;
+}
+
+LEANSTEP_INLINE Floats load(const float* from) { return load_raw<Raw<float>>(from); }
+LEANSTEP_INLINE Ints load(const int32_t* from) { return load_raw<Raw<int32_t>>(from); }
+LEANSTEP_INLINE void store(float* to, Floats x) { memcpy(to, &x.v, sizeof(x.v)); }
+
+template <class Narrow>
+LEANSTEP_INLINE Ints load(const Narrow* from) {
+#if LEANSTEP_WIDTH == 4
+  return __builtin_convertvector(load_raw<Raw<Narrow>>(from), Raw<int32_t>);
+#else
+  if constexpr (sizeof(Narrow) == 1) {
+    const __m128i bytes = kWidth == 16 ? _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)) : _mm_loadu_si64(from);
+    return Raw<int32_t>(std::is_signed_v<Narrow> ? LEANSTEP_X86(cvtepi8_epi32)(bytes)
+                                                 : LEANSTEP_X86(cvtepu8_epi32)(bytes));
+  } else {
+    const auto pairs = load_raw<Raw<long long, kWidth / 4>>(from);
+    return Raw<int32_t>(std::is_signed_v<Narrow> ? LEANSTEP_X86(cvtepi16_epi32)(pairs)
+                                                 : LEANSTEP_X86(cvtepu16_epi32)(pairs));
+  }
+#endif
+}
+
+template <class Narrow>
+LEANSTEP_INLINE void store(Narrow* to, Ints x) {
+  constexpr bool kSigned = std::is_signed_v<Narrow>;
+#if LEANSTEP_WIDTH == 16
+  const auto words = RawWords(kSigned ? x.v : greater(x, 0).v);
+  if constexpr (sizeof(Narrow) == 1) {
+    const __m128i packed = kSigned ? _mm512_cvtsepi32_epi8(words) : _mm512_cvtusepi32_epi8(words);
+    memcpy(to, &packed, sizeof(packed));
+  } else {
+    const __m256i packed = kSigned ? _mm512_cvtsepi32_epi16(words) : _mm512_cvtusepi32_epi16(words);
+    memcpy(to, &packed, sizeof(packed));
+  }
+#elif LEANSTEP_WIDTH == 8
+  const __m128i low = _mm256_castsi256_si128(RawWords(x.v));
+  const __m128i high = _mm256_extracti128_si256(RawWords(x.v), 1);
+  __m128i packed = kSigned || sizeof(Narrow) == 1 ? _mm_packs_epi32(low, high) : _mm_packus_epi32(low, high);
+  if constexpr (sizeof(Narrow) == 1)
+    packed = kSigned ? _mm_packs_epi16(packed, packed) : _mm_packus_epi16(packed, packed);
+  memcpy(to, &packed, kWidth * sizeof(Narrow));
+#else
+  constexpr int32_t kLevels = 1 << (8 * sizeof(Narrow));
+  constexpr int32_t kLowest = kSigned ? -kLevels / 2 : 0;
+  const auto packed = __builtin_convertvector(lesser(greater(x, kLowest), kLowest + kLevels - 1).v, Raw<Narrow>);
+  memcpy(to, &packed, sizeof(packed));
+#endif
+}
+
+}  // namespace leanstep::LEANSTEP_ISA

@@ -1,0 +1,168 @@
+// The CPU's team: one thread, for which a slot is one vector. A block stays in L1 between its passes.
+#pragma once
+
+#include <utility>
+
+#include "cpu/memory.h"
+#include "kernels/work.h"
+
+namespace leanstep::LEANSTEP_ISA {
+
+// Room for the arrays, and the padded copies of short blocks, that a kernel has at one time.
+struct alignas(64) Scratch {
+  float buffers[24][kBlockSize];
+};
+
+template <int32_t kStep>
+struct alignas(64) Ramp {
+  int32_t values[kBlockSize] = {};
+  constexpr Ramp() {
+    for (int i = 0; i < kBlockSize; ++i) values[i] = i * kStep;
+  }
+};
+
+// Copies `bytes`, and adds zeros up to a multiple of `multiple`. Out of line, as few blocks need it.
+__attribute__((noinline)) inline void copy_and_pad(void* to, const void* from, std::size_t bytes,
+                                                   std::size_t multiple) {
+  memcpy(to, from, bytes);
+  memset(static_cast<char*>(to) + bytes, 0, -bytes & (multiple - 1));
+}
+
+// A copy of a team takes scratch after the original's, and gives it back when it goes out of scope.
+class Team {
+ public:
+  using Floats = LEANSTEP_ISA::Floats;
+  using Ints = LEANSTEP_ISA::Ints;
+  static constexpr int kSize = 1;
+
+  LEANSTEP_INLINE explicit Team(Scratch& scratch) : free_(&scratch.buffers[0][0]) {}
+
+  static LEANSTEP_INLINE int rank() { return 0; }
+  static LEANSTEP_INLINE int slots(const Block& block) { return (block.count + kWidth - 1) / kWidth; }
+
+  // kStep times each value's index in the block.
+  template <int32_t kStep>
+  static LEANSTEP_INLINE Ints ramp(int slot) {
+    static constexpr Ramp<kStep> kRamp;
+    return load(kRamp.values + slot * kWidth);
+  }
+
+  static LEANSTEP_INLINE int32_t max(Ints x) { return fold<Greater>(x).v[0]; }
+  static LEANSTEP_INLINE int32_t min(Ints x) { return fold<Lesser>(x).v[0]; }
+  static LEANSTEP_INLINE int32_t sum(Ints x) { return fold<Plus>(x).v[0]; }
+  static LEANSTEP_INLINE float sum(Floats x) { return fold<Plus>(x).v[0]; }
+  static LEANSTEP_INLINE double sum(double x) { return x; }
+
+  static LEANSTEP_INLINE void atomic_add(int64_t* counter, int64_t count) {
+    __atomic_fetch_add(counter, count, __ATOMIC_RELAXED);
+  }
+  static LEANSTEP_INLINE void atomic_set_if_zero(int64_t* counter, int64_t value) {
+    int64_t expected = 0;
+    __atomic_compare_exchange_n(counter, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  }
+
+  // A block's values, followed by zeros.
+  template <class T>
+  class Reader {
+   public:
+    LEANSTEP_INLINE Reader(Team& team, const T* data, const Block& block) : data_(data + block.start) {
+      T* const padded = team.take<T>();
+      if (__builtin_expect(block.count % kWidth != 0, 0)) {
+        copy_and_pad(padded, data_, block.count * sizeof(T), kWidth * sizeof(T));
+        data_ = padded;
+      }
+    }
+
+    LEANSTEP_INLINE auto operator[](int slot) const {
+      const T* const from = data_ + slot * kWidth;
+      // An integer, because the address may lie beyond the buffer. A prefetch never faults.
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + kPrefetchAhead * sizeof(T)));
+      return load(from);
+    }
+
+   private:
+    const T* data_;
+  };
+
+  template <class T>
+  class Writer {
+   public:
+    LEANSTEP_INLINE Writer(Team& team, T* data, const Block& block) : target_(data + block.start) {
+      T* const padded = team.take<T>();
+      data_ = block.count % kWidth != 0 ? padded : target_;
+    }
+
+    template <class Lanes>
+    LEANSTEP_INLINE void set(int slot, Lanes x) {
+      store(data_ + slot * kWidth, x);
+    }
+
+    LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {
+      if (__builtin_expect(block.count % kWidth != 0, 0)) copy_and_pad(target_, data_, block.count * sizeof(T), 1);
+    }
+
+   private:
+    T* target_;
+    T* data_;
+  };
+
+  // One float for each value of a block.
+  class Array {
+   public:
+    LEANSTEP_INLINE explicit Array(Team& team) : data_(team.take<float>()) {}
+    LEANSTEP_INLINE Floats operator[](int slot) const { return load(data_ + slot * kWidth); }
+    LEANSTEP_INLINE void set(int slot, Floats x) { store(data_ + slot * kWidth, x); }
+
+    // Sets each value to lookup(its index in the block).
+    template <class Lookup>
+    LEANSTEP_INLINE void gather(Team& /*team*/, const Block& block, const Lookup& lookup) {
+      for (int i = 0; i < slots(block) * kWidth; ++i) data_[i] = i < block.count ? lookup(i) : 0;
+    }
+
+   private:
+    float* data_;
+  };
+
+ private:
+  static constexpr int kPrefetchAhead = 4 * kBlockSize;  // elements
+
+  struct Greater {
+    LEANSTEP_INLINE Ints operator()(Ints a, Ints b) const { return greater(a, b); }
+  };
+  struct Lesser {
+    LEANSTEP_INLINE Ints operator()(Ints a, Ints b) const { return lesser(a, b); }
+  };
+  struct Plus {
+    template <class Lanes>
+    LEANSTEP_INLINE Lanes operator()(Lanes a, Lanes b) const {
+      return a + b;
+    }
+  };
+
+  template <int kDistance, class Lanes, int... kLane>
+  static LEANSTEP_INLINE Lanes swap_lanes(Lanes x, std::integer_sequence<int, kLane...> /*lanes*/) {
+#if defined(__clang__)
+    return __builtin_shufflevector(x.v, x.v, (kLane ^ kDistance)...);
+#else
+    return __builtin_shuffle(x.v, Raw<int32_t>{(kLane ^ kDistance)...});
+#endif
+  }
+
+  template <class Combine, int kDistance = kWidth / 2, class Lanes>
+  static LEANSTEP_INLINE Lanes fold(Lanes x) {
+    x = Combine{}(x, swap_lanes<kDistance>(x, std::make_integer_sequence<int, kWidth>{}));
+    if constexpr (kDistance > 1) x = fold<Combine, kDistance / 2>(x);
+    return x;
+  }
+
+  template <class T>
+  LEANSTEP_INLINE T* take() {
+    free_ += kBlockSize;
+    return reinterpret_cast<T*>(free_ - kBlockSize);
+  }
+
+  float* free_;
+};
+
+}  // namespace leanstep::LEANSTEP_ISA

@@ -1,0 +1,135 @@
+#include "host/options.h"
+
+#include <cmath>
+#include <cstring>
+#include <sstream>
+
+#include "host/views.h"
+#include "rules/rules.h"
+
+namespace leanstep {
+namespace {
+
+// Calls visit(name, field, range) for each option; a flag's range is unused.
+template <class Visit>
+void for_each_field(Options& options, Visit&& visit) {
+  with_rule(options, [&](auto rule, auto& own) {
+    rule.fields(own,
+                [&](const char* name, auto& field, Range range = Range::kNonNegative) { visit(name, field, range); });
+  });
+}
+
+bool is_on_host(const Scalar& scalar) { return scalar.address == nullptr || scalar.device == Device::cpu(); }
+
+void check_range(const char* name, double x, Range range) {
+  const auto demand = [&](bool holds, const char* wanted) {
+    if (holds) return;
+    std::ostringstream message;
+    message << name << " is " << x << ", but must be " << wanted;
+    throw InvalidArgument(message.str());
+  };
+  switch (range) {
+    case Range::kNonNegative: return demand(x >= 0 && std::isfinite(x), "finite and at least 0");
+    case Range::kPositive: return demand(x > 0 && std::isfinite(x), "finite and above 0");
+    case Range::kBelowOne: return demand(x >= 0 && x < 1, "at least 0 and below 1");
+    case Range::kUpToOne: return demand(x >= 0 && x <= 1, "between 0 and 1");
+    case Range::kNonPositive: return demand(x <= 0 && std::isfinite(x), "finite and at most 0");
+    case Range::kLimit: return demand(x > 0, "above 0");
+  }
+}
+
+Options default_options(const std::string& name) {
+  std::optional<Options> options;
+  for_each_rule(Rules{}, [&](auto rule) {
+    if (name == rule.kName) options = typename decltype(rule)::Options{};
+  });
+  if (!options) throw InvalidArgument("there is no rule named '" + name + "'");
+  return *options;
+}
+
+}  // namespace
+
+void validate(const Options& options) {
+  Options copy = options;
+  for_each_field(copy, [](const char* name, const auto& field, Range range) {
+    const Scalar scalar(field);
+    if (is_on_host(scalar)) check_range(name, read(scalar), range);
+  });
+  facts_of(options);  // rejects options that contradict each other
+}
+
+std::vector<std::string> rule_names() {
+  std::vector<std::string> names;
+  for_each_rule(Rules{}, [&](auto rule) { names.emplace_back(rule.kName); });
+  return names;
+}
+
+std::string rule_name(const Options& options) {
+  std::string name;
+  with_rule(options, [&](auto rule, const auto& /*own*/) { name = rule.kName; });
+  return name;
+}
+
+std::vector<std::string> option_names(const std::string& rule) {
+  Options options = default_options(rule);
+  std::vector<std::string> names;
+  for_each_field(options, [&](const char* name, const auto& /*field*/, Range /*range*/) { names.emplace_back(name); });
+  return names;
+}
+
+std::vector<Scalar> option_values(const Options& options) {
+  Options copy = options;
+  std::vector<Scalar> values;
+  for_each_field(copy, [&](const char* /*name*/, const auto& field, Range /*range*/) { values.emplace_back(field); });
+  return values;
+}
+
+Options make_options(const std::string& rule, const std::vector<Scalar>& values) {
+  Options options = default_options(rule);
+  if (const std::size_t count = option_values(options).size(); values.size() != count) {
+    throw InvalidArgument(rule + " has " + std::to_string(count) + " options, not " + std::to_string(values.size()));
+  }
+  auto next = values.begin();
+  for_each_field(options, [&](const char* name, auto& field, Range /*range*/) {
+    const Scalar& value = *next++;
+    if constexpr (std::is_same_v<decltype(field), Scalar&>) {
+      field = value;
+    } else {
+      if (value.address != nullptr) throw Unsupported(std::string(name) + " cannot be a tensor: pass a plain value");
+      field = static_cast<std::decay_t<decltype(field)>>(value.value);
+    }
+  });
+  return options;
+}
+
+RuleFacts facts_of(const Options& options) {
+  RuleFacts facts;
+  with_rule(options, [&](auto rule, const auto& own) {
+    using Rule = decltype(rule);
+    facts = {kRuleIndex<Rule>, kUpdateIndex<typename Rule::Update>, Rule::needs(own), own.maximize};
+  });
+  return facts;
+}
+
+Scalar readable_on(Device device, const Scalar& scalar, const char* name) {
+  if (is_on_host(scalar)) return read(scalar);
+  if (scalar.device != device) {
+    throw Unsupported(std::string(name) + " is on " + to_string(scalar.device) + ", and the parameters are on " +
+                      to_string(device) + ". Move it there, or to the CPU");
+  }
+  return scalar;
+}
+
+void pack_options(const Options& options, Device device, Context& context) {
+  validate(options);
+  Options copy = options;
+  for_each_field(copy, [&](const char* name, auto& field, Range /*range*/) {
+    if constexpr (std::is_same_v<decltype(field), Scalar&>) field = readable_on(device, field, name);
+  });
+  with_rule(copy, [&](auto /*rule*/, const auto& own) {
+    static_assert(sizeof(own) <= sizeof(context.options));
+    std::memcpy(context.options, &own, sizeof(own));
+  });
+}
+
+}  // namespace leanstep

@@ -1,0 +1,57 @@
+#include "leanstep/quantize.h"
+
+#include "host/dispatch.h"
+#include "host/views.h"
+
+namespace leanstep {
+namespace {
+
+void convert(KernelKey::Kind kind, const Tensor& values, const Quantized& stored,
+             const std::optional<Tensor>& second_moment, const std::optional<Noise>& noise,
+             const Execution& execution) {
+  constexpr const char* kRemedy = "See the description of the formats";
+  const Dims& shape = stored.codes.shape;
+  const Device device = stored.codes.device;
+  require_device(device);
+  if (second_moment.has_value() != (stored.format == Format::kRatio8)) {
+    throw InvalidArgument("second_moment is needed for the ratio format, and for no other");
+  }
+  if (noise && noise->step < 0) throw InvalidArgument("step must be at least 0");
+  require(stored.codes, {"the tensor of codes"}, code_dtype(stored.format), shape, device, kRemedy);
+  require(stored.header, {"the header"}, DType::kInt32, header_shape(stored.format, shape), device, kRemedy);
+  require(values, {"the tensor of values"}, DType::kFloat32, shape, device, kRemedy);
+  const Dims order = packed_strides(stored.codes);
+  require_strides(stored.codes, {"the tensor of codes"}, order, kRemedy);
+  require_strides(stored.header, {"the header"}, {}, kRemedy);
+  require_strides(values, {"the tensor of values"}, order, kRemedy);
+
+  Work work{};
+  if (second_moment) {
+    require(*second_moment, {"second_moment"}, DType::kFloat32, shape, device, "It must match the values");
+    require_strides(*second_moment, {"second_moment"}, order, "It must match the values");
+    work.grad = second_moment->data;
+  }
+  cut_into_blocks(work, block_rows(shape));
+  work.weight = values.data;
+  work.first = {stored.codes.data, static_cast<int32_t*>(stored.header.data)};
+  work.key = noise ? noise->key : 0;
+  note_alignment(work);
+  Context context{};
+  context.seed = noise ? noise->seed : 0;
+  context.noise_step = noise ? noise->step : -1;
+  launch({kind, false, 0, stored.format}, context, {{&work, work.units}}, device, execution);
+}
+
+}  // namespace
+
+void quantize(const Tensor& values, const Quantized& out, const std::optional<Tensor>& second_moment,
+              const std::optional<Noise>& noise, const Execution& execution) {
+  convert(KernelKey::Kind::kQuantize, values, out, second_moment, noise, execution);
+}
+
+void dequantize(const Quantized& in, const Tensor& values, const std::optional<Tensor>& second_moment,
+                const Execution& execution) {
+  convert(KernelKey::Kind::kDequantize, values, in, second_moment, std::nullopt, execution);
+}
+
+}  // namespace leanstep

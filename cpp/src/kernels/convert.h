@@ -1,0 +1,94 @@
+// Kernels that only move values: into and out of a state format, and between a strided tensor and a packed one.
+#pragma once
+
+#include "kernels/codecs.h"
+
+namespace leanstep {
+
+// The values are at work.weight, the second moment (for a ratio) at work.grad, and the codes at work.first.
+template <Format kFormat, bool kQuantize>
+struct Convert {
+  static constexpr KernelKey kKey{kQuantize ? KernelKey::Kind::kQuantize : KernelKey::Kind::kDequantize, false, 0,
+                                  kFormat};
+  static constexpr int kRun = 4;
+  static constexpr bool kRatio = kFormat == Format::kRatio8;
+
+  template <class Team>
+  static LEANSTEP_INLINE void convert_block(Team team, const Work& work, const Block& block, OptionalNoise noise) {
+    using Floats = typename Team::Floats;
+    Codec<Team, kFormat> codec(team, work.first, block);
+    const Codec<Team, kRatio ? Format::kFloat32 : Format::kNone> second(team, {const_cast<void*>(work.grad), nullptr},
+                                                                        block);
+    Float32Codec<Team> values(team, {work.weight, nullptr}, block);
+    LEANSTEP_UNROLL
+    for (int slot = 0; slot < team.slots(block); ++slot) {
+      const Floats root = square_root(second.decode(slot).value);
+      if constexpr (kQuantize) {
+        Moment<Floats> moment = values.decode(slot);
+        if constexpr (kIsSquare<kFormat>) moment.root = square_root(greater(moment.value, 0.0F));
+        if constexpr (kRatio) moment.value = select(root > 0.0F, clamp(divide(moment.value, root), 0x1p120F), 0.0F);
+        codec.collect(slot, moment);
+      } else {
+        const Floats value = codec.decode(slot).value;
+        values.collect(slot, {lesser(kRatio ? value * root : value, kLargestFloat)});
+      }
+    }
+    if constexpr (kQuantize) {
+      codec.store(team, block, noise, UpdateTraits::kEmphasis);
+    } else {
+      values.store(team, block, noise, 0);
+    }
+  }
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& context, const Work& work, int64_t unit) {
+    const uint32_t phase = StatePhases::of_tensor(context.seed, work.key, context.noise_step);
+    for (Blocks blocks(work, unit); !blocks.done();) {
+      const Block block = blocks.next();
+      convert_block(team, work, block, {{StatePhases::advance(phase, block.start)}, context.noise_step >= 0});
+    }
+  }
+};
+
+// Carries out context.transfer. A unit is kElements packed elements.
+template <class Word>
+struct Copy {
+  static constexpr KernelKey kKey{KernelKey::Kind::kCopy, sizeof(Word) == 2};
+  static constexpr int kRun = 4;
+  static constexpr int kElements = kUnitBlocks * kBlockSize;
+
+  static LEANSTEP_INLINE int64_t line_offset(const Transfer& transfer, int64_t line) {
+    int64_t offset = 0;
+    LEANSTEP_DO_NOT_UNROLL
+    for (int dim = 1; dim < transfer.dims; ++dim) {
+      offset += line % transfer.sizes[dim] * transfer.strides[dim];
+      line /= transfer.sizes[dim];
+    }
+    return offset;
+  }
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& context, const Work& work, int64_t unit) {
+    const Transfer& transfer = context.transfer;
+    auto* const strided = static_cast<Word*>(transfer.strided);
+    auto* const packed = static_cast<Word*>(transfer.packed);
+    const int64_t length = transfer.sizes[0];
+    const int64_t end = lesser((unit + 1) * kElements, work.elements);
+    int64_t line_start = -length;
+    int64_t offset = 0;
+    for (int64_t i = unit * kElements + team.rank(); i < end; i += Team::kSize) {
+      if (i - line_start >= length) {
+        line_start = i / length * length;
+        offset = line_offset(transfer, i / length);
+      }
+      Word& element = strided[offset + (i - line_start) * transfer.strides[0]];
+      if (transfer.unpack) {
+        element = packed[i];
+      } else {
+        packed[i] = element;
+      }
+    }
+  }
+};
+
+}  // namespace leanstep

@@ -1,0 +1,236 @@
+// Adafactor's second moment: running means of the squared gradient over the rows and columns of each matrix.
+//
+// Large matrices are summed in tiles, whose partial sums are then added in a fixed order. Batches of small matrices
+// (convolution kernels) are summed directly, as partial sums would take more memory than the parameter.
+#pragma once
+
+#include "kernels/weights.h"
+#include "rules/adafactor.h"
+
+namespace leanstep {
+
+// How Matrices::space is divided. Each part starts on 16 bytes.
+struct FactorSpace {
+  static constexpr int kTileRows = 64;
+
+  int64_t row_tiles;
+  int64_t column_tiles;
+  int64_t column_partials;  // offsets in floats; the column factors come first
+  int64_t row_partials;
+  int64_t size;
+
+  LEANSTEP_INLINE explicit FactorSpace(const Matrices& m)
+      : row_tiles(divide_up(m.rows, kTileRows)),
+        column_tiles(divide_up(m.columns, kBlockSize)),
+        column_partials(divide_up(m.count * m.columns, 4) * 4),
+        row_partials(column_partials + m.count * row_tiles * m.columns),
+        size(row_partials + m.count * m.rows * column_tiles) {}
+};
+
+// Turns gradients into their share of the means. A non-finite one adds nothing.
+class Squarer {
+ public:
+  LEANSTEP_INLINE explicit Squarer(const Record& record)
+      : c_(read_as<AdafactorUpdate::Coefficients>(record.coefficients)), gain_(record.grad_gain) {}
+
+  template <class Floats>
+  LEANSTEP_INLINE Floats operator()(Floats stored_grad) const {
+    const Floats grad = stored_grad * gain_;
+    return select(is_finite(grad), AdafactorUpdate::square(c_, grad), Floats(0.0F));
+  }
+
+  // The sum is zero only if every gradient was skipped, and then the mean waits.
+  LEANSTEP_INLINE void advance(float& mean, double sum, int64_t count) const {
+    if (sum > 0) mean = mean * c_.square.keep + narrow(sum / static_cast<double>(count)) * c_.square.gain;
+  }
+
+ private:
+  AdafactorUpdate::Coefficients c_;
+  float gain_;
+};
+
+LEANSTEP_INLINE float inverse_root(float mean) { return divide(1.0F, square_root(greater(mean, kSmallestFloat))); }
+
+// A unit is one tile.
+template <class Weights>
+struct FactorTiles {
+  static constexpr KernelKey kKey{KernelKey::Kind::kFactorTiles, Weights::kHalf};
+  static constexpr int kRun = Weights::kRun;
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t unit) {
+    if (work.record->skip) return;
+    const Squarer square(*work.record);
+    const Matrices m = work.matrices;
+    const FactorSpace space(m);
+    const int64_t column_tile = unit % space.column_tiles;
+    const int64_t strip = unit / space.column_tiles;
+    const int64_t matrix = strip / space.row_tiles;
+    const int64_t first_row = strip % space.row_tiles * FactorSpace::kTileRows;
+    const int64_t end_row = lesser(first_row + FactorSpace::kTileRows, int64_t{m.rows});
+    const int64_t column = column_tile * kBlockSize;
+    const int count = static_cast<int>(lesser(m.columns - column, int64_t{kBlockSize}));
+    const Block target{0, strip * m.columns + column, count, work.aligned && m.columns % 8 == 0 && count == kBlockSize};
+
+    typename Team::Array columns(team);
+    LEANSTEP_UNROLL
+    for (int slot = 0; slot < team.slots(target); ++slot) columns.set(slot, 0.0F);
+    for (int64_t row = matrix * m.rows + first_row; row < matrix * m.rows + end_row; ++row) {
+      Team inner = team;
+      const Block block{0, row * m.columns + column, count, target.whole};
+      const auto grads = read_gradients<Weights>(inner, work, block);
+      typename Team::Floats along_row = 0.0F;
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < team.slots(block); ++slot) {
+        const auto share = select(team.template ramp<1>(slot) < count, square(grads[slot]), 0.0F);
+        along_row = along_row + share;
+        columns.set(slot, columns[slot] + share);
+      }
+      const float sum = team.sum(along_row);
+      if (team.rank() == 0) m.space[space.row_partials + row * space.column_tiles + column_tile] = sum;
+    }
+    typename Team::template Writer<float> out(team, m.space + space.column_partials, target);
+    LEANSTEP_UNROLL
+    for (int slot = 0; slot < team.slots(target); ++slot) out.set(slot, columns[slot]);
+    out.flush(team, target);
+  }
+};
+
+// A unit is kEntries means: all the rows' come first, then the columns'.
+struct FactorMeans {
+  static constexpr KernelKey kKey{KernelKey::Kind::kFactorMeans};
+  static constexpr int kRun = 4;
+  static constexpr int kEntries = 32;
+
+  static LEANSTEP_INLINE double add_partials(const float* partials, int64_t count, int64_t stride) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; ++i) sum += partials[i * stride];
+    return sum;
+  }
+
+  static LEANSTEP_INLINE double add_squares(const Work& work, const Squarer& square, int64_t start, int count,
+                                            int64_t stride) {
+    double sum = 0;
+    for (int i = 0; i < count; ++i) sum += square(read_gradient(work, start + i * stride));
+    return sum;
+  }
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t unit) {
+    if (work.record->skip) return;
+    const Squarer square(*work.record);
+    const Matrices m = work.matrices;
+    const FactorSpace space(m);
+    const int64_t rows = m.count * m.rows;
+    const int64_t end = lesser((unit + 1) * kEntries, rows + m.count * m.columns);
+    for (int64_t entry = unit * kEntries + team.rank(); entry < end; entry += Team::kSize) {
+      if (entry < rows) {
+        const double sum =
+            m.space ? add_partials(m.space + space.row_partials + entry * space.column_tiles, space.column_tiles, 1)
+                    : add_squares(work, square, entry * m.columns, m.columns, 1);
+        square.advance(m.row_means[entry], sum, m.columns);
+        continue;
+      }
+      const int64_t index = entry - rows;
+      const int64_t matrix = index / m.columns;
+      const int64_t column = index - matrix * m.columns;
+      const double sum =
+          m.space ? add_partials(m.space + space.column_partials + matrix * space.row_tiles * m.columns + column,
+                                 space.row_tiles, m.columns)
+                  : add_squares(work, square, matrix * m.rows * m.columns + column, m.rows, m.columns);
+      if (m.column_sums) {
+        m.column_sums[index] = sum;
+      } else {
+        square.advance(m.column_means[index], sum, m.rows);
+      }
+    }
+  }
+};
+
+// v = row mean * column mean / grand mean. The grand mean is taken over the columns, which every shard has in full.
+// A unit is one large matrix.
+struct FactorColumns {
+  static constexpr KernelKey kKey{KernelKey::Kind::kFactorColumns};
+  static constexpr int kRun = 4;
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t unit) {
+    if (work.record->skip) return;
+    const Squarer square(*work.record);
+    const Matrices m = work.matrices;
+    const int64_t end = (unit + 1) * m.columns;
+    double sum = 0;
+    for (int64_t i = unit * m.columns + team.rank(); i < end; i += Team::kSize) {
+      if (m.column_sums) square.advance(m.column_means[i], m.column_sums[i], m.unsharded_rows);
+      sum += m.column_means[i];
+    }
+    const float scale = square_root(narrow(team.sum(sum) / m.columns));
+    for (int64_t i = unit * m.columns + team.rank(); i < end; i += Team::kSize) {
+      m.space[i] = scale * inverse_root(m.column_means[i]);
+    }
+  }
+};
+
+// 1 / sqrt(v) for the elements of one block.
+template <class Team>
+class Factors {
+ public:
+  LEANSTEP_INLINE Factors(Team& team, const Work& work, const Block& block) : values_(team) {
+    const Matrices m = work.matrices;
+    const int64_t row = block.start / m.columns;
+    const int64_t column = block.start - row * m.columns;
+    const int64_t matrix = m.count == 1 ? 0 : row / m.rows;
+    if (m.space && column + block.count <= m.columns) {
+      const Block part{0, matrix * m.columns + column, block.count, block.whole && m.columns % 8 == 0};
+      const typename Team::template Reader<float> columns(team, m.space, part);
+      const float of_row = inverse_root(m.row_means[row]);
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < team.slots(block); ++slot) {
+        values_.set(slot, lesser(columns[slot] * of_row, kLargestFloat));
+      }
+    } else {
+      mark<Detour::kRare>();
+      values_.gather(
+          team, block,
+          Lookup{m, row, matrix, static_cast<uint32_t>(row - matrix * m.rows), static_cast<uint32_t>(column)});
+    }
+  }
+
+  LEANSTEP_INLINE typename Team::Floats operator[](int slot) const { return values_[slot]; }
+
+ private:
+  // For a block that spans several rows of a matrix. Positions are those of the block's first element.
+  struct Lookup {
+    Matrices m;
+    int64_t row;  // over the whole batch
+    int64_t matrix;
+    uint32_t row_in_matrix;
+    uint32_t column;
+
+    LEANSTEP_INLINE float operator()(int offset) const {
+      const uint32_t rows_down = (column + offset) / m.columns;
+      const int64_t columns = (matrix + (row_in_matrix + rows_down) / m.rows) * m.columns;
+      const int64_t own = columns + (column + offset - rows_down * m.columns);
+      float of_column = 0;
+      if (m.space) {
+        of_column = m.space[own];
+      } else {
+        float sum = 0;
+        LEANSTEP_DO_NOT_UNROLL
+        for (int i = 0; i < m.columns; ++i) sum += m.column_means[columns + i];
+        of_column = square_root(divide(sum, to_float(m.columns))) * inverse_root(m.column_means[own]);
+      }
+      return lesser(of_column * inverse_root(m.row_means[row + rows_down]), kLargestFloat);
+    }
+  };
+
+  typename Team::Array values_;
+};
+
+template <class Team>
+struct NoFactors {
+  LEANSTEP_INLINE NoFactors(Team& /*team*/, const Work& /*work*/, const Block& /*block*/) {}
+  LEANSTEP_INLINE typename Team::Floats operator[](int /*slot*/) const { return 0.0F; }
+};
+
+}  // namespace leanstep

@@ -1,0 +1,55 @@
+// Every kernel. Each back end builds its table from this list.
+#pragma once
+
+#include "kernels/apply.h"
+#include "kernels/convert.h"
+#include "kernels/factors.h"
+#include "kernels/prepare.h"
+#include "kernels/reduce.h"
+
+namespace leanstep {
+
+template <template <class, class, class> class Kernel, class Update, class... Variant>
+List<Kernel<Update, Variant, Float32Weights>..., Kernel<Update, Variant, HalfWeights>...> kernels_of(List<Variant...>);
+
+// An update's kernels are listed with the first rule that uses it.
+template <class Rule, class Update = typename Rule::Update>
+using RuleKernels =
+    Join<List<Prepare<Rule>>, std::conditional_t<kUpdateIndex<Update> == kRuleIndex<Rule>,
+                                                 Join<decltype(kernels_of<Apply, Update>(typename Update::Variants{})),
+                                                      decltype(kernels_of<Measure, Update>(typename Update::Probes{}))>,
+                                                 List<>>>;
+
+template <class... Rule>
+Join<RuleKernels<Rule>...> rule_kernels(List<Rule...>);
+
+template <Format... kFormats>
+using Conversions = List<Convert<kFormats, true>..., Convert<kFormats, false>...>;
+
+using Kernels =
+    Join<decltype(rule_kernels(Rules{})),
+         List<Scan<Float32Weights>, Scan<HalfWeights>, Total<false>, Total<true>, FactorTiles<Float32Weights>,
+              FactorTiles<HalfWeights>, FactorMeans, FactorColumns, Copy<uint32_t>, Copy<std::uint16_t>>,
+         Conversions<Format::kSquare8, Format::kSquare16, Format::kRatio8, Format::kSigned8, Format::kSigned16>>;
+
+// Returns Entry<Kernel>::get() for the kernel with this key, or null. A back end can split its build into kParts
+// translation units, each of which instantiates and finds only its own share.
+template <template <class> class Entry, class Result, int kPart = 0, int kParts = 1>
+struct KernelFinder {
+  template <class Kernel>
+  static void consider(uint32_t number, Result& found) {
+    if constexpr (index_of<Kernel>(Kernels{}) % kParts == kPart) {
+      constexpr uint32_t kNumber = Kernel::kKey.number();
+      if (number == kNumber) found = Entry<Kernel>::get();
+    }
+  }
+
+  template <class... Kernel>
+  static Result find(uint32_t number, List<Kernel...> /*kernels*/) {
+    Result found = nullptr;
+    (consider<Kernel>(number, found), ...);
+    return found;
+  }
+};
+
+}  // namespace leanstep

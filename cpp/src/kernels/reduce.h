@@ -1,0 +1,112 @@
+// The reduce phase: norms, leaving out non-finite values. Each unit writes a partial sum, and the partial sums are
+// added in a fixed order.
+#pragma once
+
+#include "kernels/apply.h"
+
+namespace leanstep {
+
+// Sums the squares of finite floats without overflow, by keeping a second sum at a smaller scale.
+template <class Team>
+class SquareSum {
+ public:
+  using Floats = typename Team::Floats;
+
+  LEANSTEP_INLINE void add(Floats x) {
+    plain_ = mul_add(x, x, plain_);
+    shrunk_ = mul_add(x * 0x1p-72F, x * 0x1p-72F, shrunk_);
+  }
+
+  LEANSTEP_INLINE double total(Team& team) const {
+    const float plain = team.sum(plain_);
+    return is_finite(plain) ? plain : team.sum(shrunk_) * 0x1p144;
+  }
+
+ private:
+  Floats plain_ = 0.0F;
+  Floats shrunk_ = 0.0F;
+};
+
+// The gradient's sum of squares, and its number of non-finite values.
+template <class Weights>
+struct Scan {
+  static constexpr KernelKey kKey{KernelKey::Kind::kScan, Weights::kHalf};
+  static constexpr int kRun = Weights::kRun;
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& context, const Work& work, int64_t unit) {
+    SquareSum<Team> squares;
+    typename Team::Ints nonfinite = 0;
+    for (Blocks blocks(work, unit); !blocks.done();) {
+      Team inner = team;
+      const Block block = blocks.next();
+      const auto grads = read_gradients<Weights>(inner, work, block);
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < team.slots(block); ++slot) {
+        const auto grad = grads[slot];
+        squares.add(select(is_finite(grad), grad, 0.0F));
+        nonfinite = select(is_finite(grad), nonfinite, nonfinite + 1);
+      }
+    }
+    const double total = squares.total(team);
+    const int32_t count = team.sum(nonfinite);
+    if (team.rank() != 0) return;
+    work.partials[unit] = {total, static_cast<double>(count)};
+    // When only elements are skipped, the apply phase counts them. An overflow under loss scaling is routine.
+    if (count != 0 && context.skip_step_on_nonfinite && read(context.found_inf) == 0) {
+      count_skipped_values(team, work.health, count, *work.step + 1);
+    }
+  }
+};
+
+// The sums of squares of the weights and of an update that is computed and thrown away.
+template <class Update, class Formats, class Weights>
+struct Measure {
+  static constexpr KernelKey kKey{KernelKey::Kind::kMeasure, Weights::kHalf,   kUpdateIndex<Update>,
+                                  Formats::kFirst,           Formats::kSecond, Formats::kThird};
+  static constexpr int kRun = Weights::kRun;
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t unit) {
+    const Record record = *work.record;
+    const auto c = read_as<typename Update::Coefficients>(record.coefficients);
+    SquareSum<Team> weights;
+    SquareSum<Team> deltas;
+    for (Blocks blocks(work, unit); !blocks.done() && !record.skip;) {
+      Team inner = team;
+      const Block block = blocks.next();
+      const Loaded<Team, Update, Formats, Weights> loaded(inner, work, block);
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < team.slots(block); ++slot) {
+        auto e = loaded.element(slot, record.grad_gain);
+        const auto delta = Update::template delta<Formats>(c, e);
+        weights.add(select(is_finite(e.weight), e.weight, 0.0F));
+        deltas.add(select(both(is_finite(e.grad), is_finite(delta)), delta, 0.0F));
+      }
+    }
+    const Sums sums{weights.total(team), deltas.total(team)};
+    if (team.rank() == 0) work.partials[unit] = sums;
+  }
+};
+
+// One unit, which adds up a tensor's partial sums.
+template <bool kAccumulate>
+struct Total {
+  static constexpr KernelKey kKey{kAccumulate ? KernelKey::Kind::kAccumulate : KernelKey::Kind::kTotal};
+  static constexpr int kRun = 4;
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t /*unit*/) {
+    Sums sums{0, 0};
+    for (int64_t i = team.rank(); i < work.units; i += Team::kSize) {
+      sums.first += work.partials[i].first;
+      sums.second += work.partials[i].second;
+    }
+    sums = {team.sum(sums.first), team.sum(sums.second)};
+    if (team.rank() != 0) return;
+    if constexpr (kAccumulate) sums = {sums.first + work.sums->first, sums.second + work.sums->second};
+    *work.sums = sums;
+  }
+};
+
+}  // namespace leanstep

@@ -1,0 +1,179 @@
+// What the host hands to a kernel.
+//
+// A kernel is a struct with `run(team, context, work, unit)`. A *team* is whatever processes one block of up to 256
+// values at a time: a warp (cuda/team.h) or a CPU thread with its vector registers (cpu/team.h). A *unit* is the share
+// of a tensor that one team takes. Units do not depend on the number of threads, so results do not either.
+#pragma once
+
+#include "base/lanes.h"
+#include "leanstep/quantize.h"
+#include "leanstep/step.h"
+
+namespace leanstep {
+
+inline constexpr int kBlockSize = 256;
+inline constexpr int kUnitBlocks = 8;
+
+LEANSTEP_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// What the prepare phase leaves in the workspace for the later phases of one tensor.
+struct alignas(16) Record {
+  uint32_t coefficients[12];
+  float grad_gain;
+  uint32_t state_phase;
+  uint32_t weight_phase;
+  int32_t skip;
+};
+
+struct Sums {
+  double first;
+  double second;
+};
+
+struct MomentBuffers {
+  void* values;
+  int32_t* header;
+};
+
+// A tensor seen as a batch of matrices, for a factored second moment.
+struct Matrices {
+  int64_t count;
+  int64_t unsharded_rows;
+  int32_t rows;
+  int32_t columns;
+  float* row_means;
+  float* column_means;
+  float* space;         // see FactorSpace; null for small matrices, which need none
+  double* column_sums;  // null unless they are exchanged between shards
+};
+
+// One tensor. Its weights, gradients and state lie without gaps, in the same order.
+struct Work {
+  void* weight;
+  const void* grad;
+  void* residual;
+  MomentBuffers first, second, third;
+  int64_t* step;
+  Health* health;
+  Record* record;
+  Sums* partials;  // one for each unit
+  Sums* sums;
+  int64_t elements;
+  int64_t row_length;  // blocks never cross a row
+  int64_t row_blocks;
+  int64_t blocks;
+  int64_t units;
+  int64_t unsharded_start;
+  int64_t unsharded_elements;
+  uint64_t key;
+  Matrices matrices;
+  DType dtype;
+  std::uint8_t residual_bits;
+  bool aligned;  // every block of every buffer can be read with vector loads
+};
+
+// A copy between a strided tensor and its packed form. Dimension 0 is the innermost.
+struct Transfer {
+  void* strided;
+  void* packed;
+  int64_t sizes[Dims::kMax];
+  int64_t strides[Dims::kMax];
+  int32_t dims;
+  bool unpack;
+};
+
+// What all the tensors of a launch share.
+struct Context {
+  uint64_t options[36];  // the rule's Options
+  Scalar grad_scale;
+  Scalar found_inf;
+  double max_grad_norm;
+  const GradientSummary* summary;
+  int64_t* skipped;
+  uint64_t seed;
+  int64_t noise_step;  // of a conversion; negative rounds to nearest
+  Transfer transfer;
+  bool maximize;
+  bool skip_step_on_nonfinite;
+  bool needs_norms;
+  bool have_norms;
+};
+
+struct Block {
+  int64_t index;
+  int64_t start;
+  int count;
+  bool whole;  // kBlockSize values, aligned
+};
+
+// Walks over the blocks of one unit.
+class Blocks {
+ public:
+  LEANSTEP_INLINE Blocks(const Work& work, int64_t unit)
+      : index_(unit * kUnitBlocks),
+        row_length_(work.row_length),
+        remaining_(static_cast<int>(lesser(work.blocks - index_, int64_t{kUnitBlocks}))),
+        aligned_(work.aligned) {
+    const int64_t row = index_ / work.row_blocks;
+    const int64_t column = (index_ - row * work.row_blocks) * kBlockSize;
+    start_ = row * row_length_ + column;
+    row_end_ = (row + 1) * row_length_;
+  }
+
+  LEANSTEP_INLINE bool done() const { return remaining_ == 0; }
+
+  LEANSTEP_INLINE Block next() {
+    const int count = static_cast<int>(lesser(row_end_ - start_, int64_t{kBlockSize}));
+    const Block block{index_++, start_, count, aligned_ && count == kBlockSize};
+    start_ += count;
+    if (start_ == row_end_) row_end_ += row_length_;
+    --remaining_;
+    return block;
+  }
+
+ private:
+  int64_t index_;
+  int64_t row_length_;
+  int64_t start_ = 0;
+  int64_t row_end_ = 0;
+  int remaining_;
+  bool aligned_;
+};
+
+// Names a kernel, so that the host can ask any back end for it.
+struct KernelKey {
+  enum class Kind : std::uint8_t {
+    kScan,
+    kPrepare,
+    kFactorTiles,
+    kFactorMeans,
+    kFactorColumns,
+    kMeasure,
+    kTotal,
+    kAccumulate,
+    kApply,
+    kCopy,
+    kQuantize,
+    kDequantize,
+  };
+
+  Kind kind;
+  bool half = false;  // 16-bit weights
+  int index = 0;      // of the rule or update
+  Format first = Format::kNone;
+  Format second = Format::kNone;
+  Format third = Format::kNone;
+
+  constexpr uint32_t number() const {
+    return static_cast<uint32_t>(kind) | static_cast<uint32_t>(half) << 7U | static_cast<uint32_t>(index) << 8U |
+           static_cast<uint32_t>(first) << 16U | static_cast<uint32_t>(second) << 20U |
+           static_cast<uint32_t>(third) << 24U;
+  }
+};
+
+struct Job {
+  const Work* work;
+  int64_t units;
+};
+
+}  // namespace leanstep

@@ -1,0 +1,77 @@
+// The map for a second moment v. It stores s = sqrt(v) on a logarithmic grid from the block's smallest non-zero value
+// to its largest. A positive float's bits are a piecewise-linear logarithm, so the grid is linear in them.
+//
+// Code 0 is exactly zero. The other 8-bit codes lie on two segments that meet at a knee. In an ordinary block both
+// have the same spacing. When a spike or a dead element stretches the range, the segment that holds most values gets
+// 222 fine intervals and the other 32 coarse ones.
+#pragma once
+
+#include "base/lanes.h"
+
+namespace leanstep {
+
+template <class Code>
+struct RootGrid {
+  static constexpr int kHeaderWords = 3;
+  static constexpr bool kCanBend = sizeof(Code) == 1;
+  static constexpr uint32_t kIntervals = kCanBend ? 254 : 65534;
+  static constexpr uint32_t kFineIntervals = 222;
+  static constexpr uint32_t kCoarseIntervals = 32;
+  // A narrower range than this is fine enough as one segment.
+  static constexpr uint32_t kOrdinaryRange = 5 * kOctave;
+
+  int32_t low;  // the bits of code 1
+  int32_t lower_spacing;
+  int32_t upper_spacing;
+
+  LEANSTEP_INLINE bool bends() const { return kCanBend && lower_spacing != upper_spacing; }
+  LEANSTEP_INLINE int32_t knee() const {
+    return 1 + static_cast<int32_t>(lower_spacing <= upper_spacing ? kFineIntervals : kCoarseIntervals);
+  }
+  LEANSTEP_INLINE int32_t knee_bits() const { return mul_add(knee() - 1, lower_spacing, low); }
+
+  static LEANSTEP_INLINE RootGrid uniform(int32_t low, uint32_t range) {
+    uint32_t spacing = range / kIntervals + 1;
+    if constexpr (!kCanBend) {
+      // A power of two has an exact reciprocal. With this many codes, a value that does not change (amsgrad's
+      // maximum) would otherwise creep.
+      spacing = 1U << (((as_bits(to_float(static_cast<int32_t>(2 * spacing - 1))) >> 23) - 127) & 31);
+    }
+    return {low, static_cast<int32_t>(spacing), static_cast<int32_t>(spacing)};
+  }
+
+  // `mean` is that of the non-zero values' bits, above `low`. The fine segment starts at the end nearer to it and
+  // covers three times that distance. The grid changes smoothly between this and the uniform one.
+  static LEANSTEP_INLINE RootGrid around(int32_t low, uint32_t range, uint32_t mean) {
+    const uint32_t distance = lesser(mean, range - mean);
+    const uint32_t fine = greater(distance / (kFineIntervals / 3), kOrdinaryRange / kIntervals) + 1;
+    if (fine > range / kIntervals) return uniform(low, range);
+    const auto coarse = static_cast<int32_t>((range - fine * kFineIntervals) / kCoarseIntervals + 1);
+    if (distance == mean) return {low, static_cast<int32_t>(fine), coarse};
+    return {low, coarse, static_cast<int32_t>(fine)};
+  }
+
+  template <class Ints>
+  LEANSTEP_INLINE auto decode(Ints code) const {
+    Ints bits = mul_add(code, lower_spacing, mul_add(-1, lower_spacing, low));
+    if constexpr (kCanBend) {
+      bits = select(code > knee(), mul_add(code, upper_spacing, mul_add(-knee(), upper_spacing, knee_bits())), bits);
+    }
+    return as_float(select(code == 0, Ints(0), bits));
+  }
+
+  // The position of `root` on the lower segment, plus `offset`. Zero lands far below code 0.
+  template <class Floats>
+  LEANSTEP_INLINE Floats locate(Floats root, Floats offset) const {
+    return mul_add(to_float(as_bits(root) - low), divide(1.0F, to_float(lower_spacing)), offset + 1.0F);
+  }
+
+  template <class Floats>
+  LEANSTEP_INLINE Floats locate_bent(Floats root, Floats offset) const {
+    const Floats upper = mul_add(to_float(as_bits(root) - knee_bits()), divide(1.0F, to_float(upper_spacing)),
+                                 offset + to_float(knee()));
+    return select(as_bits(root) > knee_bits(), upper, locate(root, offset));
+  }
+};
+
+}  // namespace leanstep

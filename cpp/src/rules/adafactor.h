@@ -1,0 +1,99 @@
+// Adafactor (Shazeer and Stern, 2018), with the options of transformers. kernels/factors.h keeps the row and column
+// means.
+#pragma once
+
+#include "rules/rule.h"
+
+namespace leanstep {
+
+struct AdafactorUpdate : UpdateTraits {
+  static constexpr const char* kName = "adafactor";
+  using Probes = List<Formats<Format::kNone>, Formats<Format::kNone, Format::kFloat32>>;
+  using Variants =
+      Join<Probes, List<Formats<Format::kFloat32>, Formats<Format::kSigned8>,
+                        Formats<Format::kFloat32, Format::kFloat32>, Formats<Format::kSigned8, Format::kFloat32>>>;
+  template <class Formats>
+  static constexpr bool kFactored = !Formats::kHasSecond;
+
+  struct Coefficients {
+    Average square, mean;
+    float eps, step, decay;
+  };
+
+  // 256 squares of this size still add up in a float.
+  template <class Floats>
+  static LEANSTEP_INLINE Floats summable(Floats grad) {
+    return clamp(grad, 0x1p59F);
+  }
+
+  // What a gradient adds to the second moment. It is never zero.
+  template <class Floats>
+  static LEANSTEP_INLINE Floats square(const Coefficients& c, Floats grad) {
+    return mul_add(summable(grad), summable(grad), c.eps);
+  }
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
+    Floats direction = summable(e.grad) * e.factor;
+    if constexpr (Formats::kHasSecond) {
+      e.second.value = c.square(e.second.value, square(c, e.grad));
+      direction = divide(summable(e.grad), square_root(greater(e.second.value, kSmallestFloat)));
+    }
+    direction = direction * c.step;
+    if constexpr (Formats::kHasFirst) direction = e.first.value = c.mean(e.first.value, direction);
+    return mul_add(e.weight, c.decay, direction);
+  }
+};
+
+struct AdafactorRule {
+  static constexpr const char* kName = "adafactor";
+  using Options = AdafactorOptions;
+  using Update = AdafactorUpdate;
+
+  template <class Visit>
+  static void fields(Options& o, Visit&& visit) {
+    visit("lr", o.lr, Range::kNonNegative);
+    visit("eps1", o.eps1, Range::kNonNegative);
+    visit("eps2", o.eps2, Range::kNonNegative);
+    visit("clip_threshold", o.clip_threshold, Range::kLimit);
+    visit("decay_rate", o.decay_rate, Range::kNonPositive);
+    visit("beta1", o.beta1, Range::kBelowOne);
+    visit("weight_decay", o.weight_decay, Range::kNonNegative);
+    visit("warmup_steps", o.warmup_steps, Range::kPositive);
+    visit("scale_parameter", o.scale_parameter);
+    visit("relative_step", o.relative_step);
+    visit("warmup_init", o.warmup_init);
+    visit("maximize", o.maximize);
+  }
+
+  static Needs needs(const Options& o) {
+    Needs needs;
+    if (may_be_nonzero(o.beta1)) needs.first = {"exp_avg", Format::kSigned8};
+    needs.second = {"exp_avg_sq", Format::kFloat32};
+    needs.norms = needs.probe_without_first = needs.factor_matrices = true;
+    return needs;
+  }
+
+  static LEANSTEP_INLINE double step_size(const Options& o, double step, const Norms& norms) {
+    const double warmup = o.warmup_init ? step / o.warmup_steps : 1;
+    double size = o.relative_step ? lesser(1e-2 * warmup, 1 / ::sqrt(step)) : read(o.lr) * lesser(warmup, 1.0);
+    // The relative schedule ignores lr, but a step with lr 0 and no gradient must not decay the weights: that is how
+    // torch.distributed.checkpoint creates state.
+    if (read(o.lr) == 0 && norms.delta == 0 && step == 1) size = 0;
+    return o.scale_parameter ? size * greater(norms.weight / ::sqrt(norms.elements), read(o.eps2)) : size;
+  }
+
+  static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
+    Update::Coefficients c{Average::with_decay(1 - ::pow(progress.step, read(o.decay_rate))),
+                           Average::with_decay(read(o.beta1)), greater(narrow(read(o.eps1)), kSmallestFloat), 1, 0};
+    if (progress.measured) {
+      const double size = step_size(o, progress.step, progress.norms);
+      const double rms = progress.norms.delta / ::sqrt(progress.norms.elements);
+      c.step = narrow(size / greater(rms / read(o.clip_threshold), 1.0));
+      c.decay = narrow(size * read(o.weight_decay));
+    }
+    return c;
+  }
+};
+
+}  // namespace leanstep

@@ -1,0 +1,31 @@
+// Adagrad (Duchi et al., 2011): RMSprop with a sum of squares in place of their average.
+#pragma once
+
+#include "rules/rmsprop.h"
+
+namespace leanstep {
+
+struct AdagradRule {
+  static constexpr const char* kName = "adagrad";
+  using Options = AdagradOptions;
+  using Update = RmspropUpdate;
+
+  template <class Visit>
+  static void fields(Options& o, Visit&& visit) {
+    visit("lr", o.lr, Range::kNonNegative);
+    visit("lr_decay", o.lr_decay, Range::kNonNegative);
+    visit("weight_decay", o.weight_decay, Range::kNonNegative);
+    visit("initial_accumulator_value", o.initial_accumulator_value, Range::kNonNegative);
+    visit("eps", o.eps, Range::kNonNegative);
+    visit("maximize", o.maximize);
+  }
+
+  static Needs needs(const Options& o) { return {{}, {"sum", Format::kSquare8, o.initial_accumulator_value}}; }
+
+  static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
+    const double lr = read(o.lr) / (1 + (progress.step - 1) * read(o.lr_decay));
+    return {{1, 1}, 0, 0, narrow(read(o.weight_decay)), narrow(usable_eps(o.eps)), narrow(lr)};
+  }
+};
+
+}  // namespace leanstep

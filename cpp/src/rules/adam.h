@@ -1,0 +1,91 @@
+// Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad (Reddi et al., 2018).
+#pragma once
+
+#include "maps/ratio.h"
+#include "rules/rule.h"
+
+namespace leanstep {
+
+struct AdamUpdate : UpdateTraits {
+  static constexpr const char* kName = "adam";
+  using Probes = List<Formats<Format::kFloat32, Format::kFloat32>, Formats<Format::kRatio8, Format::kSquare8>,
+                      Formats<Format::kSigned16, Format::kSquare8>>;
+  // AMSGrad's maximum would lock in the rounding noise of 8 bits.
+  using Variants = Join<Probes, List<Formats<Format::kFloat32, Format::kFloat32, Format::kFloat32>,
+                                     Formats<Format::kRatio8, Format::kSquare16, Format::kSquare16>,
+                                     Formats<Format::kSigned16, Format::kSquare16, Format::kSquare16>>>;
+
+  // Both bias corrections are folded into `step` and `eps`.
+  struct Coefficients {
+    Average mean, square;
+    float l2, eps, step, decay;
+  };
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
+    const Floats grad = squarable(mul_add(e.weight, c.l2, e.grad));
+    e.first.value = c.mean(e.first.value, grad);
+    Floats root = c.square.add_square(e.second, grad);
+    if constexpr (Formats::kHasThird) {
+      e.third.value = greater(e.third.value, e.second.value);
+      root = e.third.root = square_root(e.third.value);
+    }
+    return mul_add(divide(e.first.value, root + c.eps), c.step, e.weight * c.decay);
+  }
+
+  // With no decay. `step` is infinite where bias correction is not wanted.
+  template <class Options>
+  static LEANSTEP_INLINE Coefficients coefficients(const Options& o, double lr, double step) {
+    const double beta1 = read(o.beta1);
+    const double beta2 = read(o.beta2);
+    const double root_correction = ::sqrt(1 - ::pow(beta2, step));
+    return {Average::with_decay(beta1),
+            Average::with_decay(beta2),
+            0,
+            narrow(usable_eps(o.eps) * root_correction),
+            narrow(lr * root_correction / (1 - ::pow(beta1, step))),
+            0};
+  }
+};
+
+// Betas that are read from memory could be anything.
+inline MomentNeed first_moment_beside_second(const Scalar& beta1, const Scalar& beta2) {
+  const bool known = beta1.address == nullptr && beta2.address == nullptr;
+  return {"exp_avg", known && ratio_is_bounded(beta1.value, beta2.value) ? Format::kRatio8 : Format::kSigned16};
+}
+
+struct AdamRule {
+  static constexpr const char* kName = "adam";
+  using Options = AdamOptions;
+  using Update = AdamUpdate;
+
+  template <class Visit>
+  static void fields(Options& o, Visit&& visit) {
+    visit("lr", o.lr, Range::kNonNegative);
+    visit("beta1", o.beta1, Range::kBelowOne);
+    visit("beta2", o.beta2, Range::kBelowOne);
+    visit("eps", o.eps, Range::kNonNegative);
+    visit("weight_decay", o.weight_decay, Range::kNonNegative);
+    visit("decoupled_weight_decay", o.decoupled_weight_decay);
+    visit("amsgrad", o.amsgrad);
+    visit("maximize", o.maximize);
+  }
+
+  static Needs needs(const Options& o) {
+    const MomentNeed first = first_moment_beside_second(o.beta1, o.beta2);
+    if (o.amsgrad) return {first, {"exp_avg_sq", Format::kSquare16}, {"max_exp_avg_sq", Format::kSquare16}};
+    return {first, {"exp_avg_sq", Format::kSquare8}};
+  }
+
+  static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
+    Update::Coefficients c = Update::coefficients(o, read(o.lr), progress.step);
+    if (o.decoupled_weight_decay) {
+      c.decay = narrow(read(o.lr) * read(o.weight_decay));
+    } else {
+      c.l2 = narrow(read(o.weight_decay));
+    }
+    return c;
+  }
+};
+
+}  // namespace leanstep

@@ -1,0 +1,48 @@
+// Lion (Chen et al., 2023).
+#pragma once
+
+#include "rules/rule.h"
+
+namespace leanstep {
+
+struct LionUpdate : UpdateTraits {
+  static constexpr const char* kName = "lion";
+  using Variants = List<Formats<Format::kFloat32>, Formats<Format::kSigned8>>;
+  static constexpr int kEmphasis = 0;  // the sign of a small value matters as much as that of a large one
+
+  struct Coefficients {
+    Average blend, mean;
+    float lr, decay;
+  };
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
+    const Floats blend = c.blend(e.first.value, e.grad);
+    e.first.value = c.mean(e.first.value, e.grad);
+    return mul_add(e.weight, c.decay, select(blend == 0.0F, 0.0F, with_sign(Floats(c.lr), blend)));
+  }
+};
+
+struct LionRule {
+  static constexpr const char* kName = "lion";
+  using Options = LionOptions;
+  using Update = LionUpdate;
+
+  template <class Visit>
+  static void fields(Options& o, Visit&& visit) {
+    visit("lr", o.lr, Range::kNonNegative);
+    visit("beta1", o.beta1, Range::kUpToOne);
+    visit("beta2", o.beta2, Range::kUpToOne);
+    visit("weight_decay", o.weight_decay, Range::kNonNegative);
+    visit("maximize", o.maximize);
+  }
+
+  static Needs needs(const Options& /*options*/) { return {{"exp_avg", Format::kSigned8}}; }
+
+  static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& /*progress*/) {
+    return {Average::with_decay(read(o.beta1)), Average::with_decay(read(o.beta2)), narrow(read(o.lr)),
+            narrow(read(o.lr) * read(o.weight_decay))};
+  }
+};
+
+}  // namespace leanstep

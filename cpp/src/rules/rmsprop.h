@@ -1,0 +1,72 @@
+// RMSprop (Tieleman and Hinton, 2012), with Graves' centering and momentum as torch has them.
+#pragma once
+
+#include "rules/rule.h"
+
+namespace leanstep {
+
+struct RmspropUpdate : UpdateTraits {
+  static constexpr const char* kName = "rmsprop";
+  // The mean is subtracted from gradients that may lie close to it, so it needs 16 bits.
+  template <Format kBuffer, Format kSquare, Format kMean>
+  using Choices = List<Formats<Format::kNone, kSquare>, Formats<kBuffer, kSquare>,
+                       Formats<Format::kNone, kSquare, kMean>, Formats<kBuffer, kSquare, kMean>>;
+  using Variants = Join<Choices<Format::kFloat32, Format::kFloat32, Format::kFloat32>,
+                        Choices<Format::kSigned8, Format::kSquare8, Format::kSigned16>>;
+
+  struct Coefficients {
+    Average square;
+    float mean_gain, momentum, l2, eps, lr;
+  };
+
+  // Centering keeps the variance itself, as the difference of E[g^2] and E[g]^2 cancels.
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
+    const Floats grad = squarable(mul_add(e.weight, c.l2, e.grad));
+    Floats deviation = grad;
+    if constexpr (Formats::kHasThird) {
+      deviation = grad - e.third.value;
+      e.third.value = mul_add(deviation, c.mean_gain, e.third.value);
+    }
+    Floats direction = divide(grad, c.square.add_square(e.second, deviation) + c.eps);
+    if constexpr (Formats::kHasFirst) direction = e.first.value = mul_add(e.first.value, c.momentum, direction);
+    return direction * c.lr;
+  }
+};
+
+struct RmspropRule {
+  static constexpr const char* kName = "rmsprop";
+  using Options = RmspropOptions;
+  using Update = RmspropUpdate;
+
+  template <class Visit>
+  static void fields(Options& o, Visit&& visit) {
+    visit("lr", o.lr, Range::kNonNegative);
+    visit("alpha", o.alpha, Range::kUpToOne);
+    visit("eps", o.eps, Range::kNonNegative);
+    visit("weight_decay", o.weight_decay, Range::kNonNegative);
+    visit("momentum", o.momentum, Range::kNonNegative);
+    visit("centered", o.centered);
+    visit("maximize", o.maximize);
+  }
+
+  static Needs needs(const Options& o) {
+    Needs needs;
+    if (may_be_nonzero(o.momentum)) needs.first = {"momentum_buffer", Format::kSigned8};
+    needs.second = {o.centered ? "variance" : "square_avg", Format::kSquare8};
+    if (o.centered) needs.third = {"grad_avg", Format::kSigned16};
+    return needs;
+  }
+
+  static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& /*progress*/) {
+    const double alpha = read(o.alpha);
+    return {{narrow(alpha), narrow(o.centered ? alpha * (1 - alpha) : 1 - alpha)},
+            narrow(1 - alpha),
+            narrow(read(o.momentum)),
+            narrow(read(o.weight_decay)),
+            narrow(usable_eps(o.eps)),
+            narrow(read(o.lr))};
+  }
+};
+
+}  // namespace leanstep

@@ -1,0 +1,131 @@
+// What an optimizer is made of.
+//
+// An *update* is the arithmetic for one element. Several rules may share one, and with it their kernels.
+//   Coefficients                floats that are the same for a whole tensor
+//   Variants, Probes            the combinations of formats to build kernels for: to step, and to measure norms
+//   delta<Formats>(c, element)  advances the element's moments and returns what to subtract from its weight
+//
+// A *rule* connects an update to its options.
+//   kName, Options, Update
+//   fields(options, visit)      lists each option with its valid range
+//   needs(options)              the moments to keep, and whether norms are needed
+//   prepare(options, progress)  the coefficients of one tensor, computed in float64 on the tensor's device
+//
+// A rule that needs norms is prepared twice. The first coefficients are a probe: the norm of their `delta` is measured
+// without storing anything, and the second call receives it.
+#pragma once
+
+#include <cmath>
+
+#include "base/lanes.h"
+#include "base/type_list.h"
+#include "leanstep/errors.h"
+#include "leanstep/options.h"
+#include "leanstep/quantize.h"
+
+namespace leanstep {
+
+// An element has up to three moments. The one in the middle is the second moment, if there is one.
+template <Format kFirstFormat, Format kSecondFormat = Format::kNone, Format kThirdFormat = Format::kNone>
+struct Formats {
+  static constexpr Format kFirst = kFirstFormat;
+  static constexpr Format kSecond = kSecondFormat;
+  static constexpr Format kThird = kThirdFormat;
+  static constexpr bool kHasFirst = kFirst != Format::kNone;
+  static constexpr bool kHasSecond = kSecond != Format::kNone;
+  static constexpr bool kHasThird = kThird != Format::kNone;
+};
+
+template <class Floats>
+struct Moment {
+  Floats value = 0.0F;
+  Floats root = 0.0F;  // of a second moment, once it has been advanced
+};
+
+// All zeros must stay all zeros in quantized moments, because short blocks are padded with them.
+template <class Floats>
+struct Element {
+  Floats weight = 0.0F;
+  Floats grad = 0.0F;    // unscaled, clipped, and negated to maximize
+  Floats factor = 0.0F;  // 1 / sqrt(v) from a factored second moment
+  Moment<Floats> first, second, third;
+};
+
+// The defaults of an update.
+struct UpdateTraits {
+  using Probes = List<>;
+  static constexpr int kEmphasis = 2;  // see SignedGrid::around
+  template <class Formats>
+  static constexpr bool kFactored = false;
+};
+
+struct Norms {
+  double weight;
+  double delta;
+  double elements;
+};
+
+struct Progress {
+  double step;  // 1 the first time
+  bool probing;
+  bool measured;  // false while probing, and for a rule that needs no norms
+  Norms norms;
+};
+
+struct MomentNeed {
+  const char* name = nullptr;
+  Format quantized = Format::kNone;  // its format under state_bits = 8
+  double initial = 0;
+};
+
+struct Needs {
+  MomentNeed first{}, second{}, third{};
+  bool norms = false;
+  bool probe_without_first = false;  // the norms do not depend on the first moment
+  bool factor_matrices = false;      // tensors of two or more dimensions keep the second moment as row and column means
+};
+
+// The valid values of an option.
+enum class Range : std::uint8_t { kNonNegative, kPositive, kBelowOne, kUpToOne, kNonPositive, kLimit };
+
+LEANSTEP_INLINE double read(const Scalar& scalar) {
+  if (scalar.address == nullptr) return scalar.value;
+  if (scalar.dtype == DType::kFloat32) return *static_cast<const float*>(scalar.address);
+  return *static_cast<const double*>(scalar.address);
+}
+
+inline bool may_be_nonzero(const Scalar& scalar) { return scalar.address != nullptr || scalar.value != 0; }
+
+LEANSTEP_INLINE float narrow(double x) { return static_cast<float>(x); }
+
+// Squares of smaller values underflow, so a smaller eps could not keep a step bounded.
+LEANSTEP_INLINE double usable_eps(const Scalar& eps) { return greater(read(eps), 0x1p-58); }
+
+// value = keep * value + gain * x
+struct Average {
+  float keep;
+  float gain;
+
+  static LEANSTEP_INLINE Average with_decay(double beta) { return {narrow(beta), narrow(1 - beta)}; }
+
+  template <class Floats>
+  LEANSTEP_INLINE Floats operator()(Floats value, Floats x) const {
+    return mul_add(x, gain, value * keep);
+  }
+
+  // The same for x^2, saturating. Returns the root.
+  template <class Floats>
+  LEANSTEP_INLINE Floats add_square(Moment<Floats>& moment, Floats x) const {
+    moment.value = lesser(mul_add(x * gain, x, moment.value * keep), kLargestFloat);
+    moment.root = square_root(moment.value);
+    return moment.root;
+  }
+};
+
+// A gradient that is about to be squared. The second moment saturates, so the first has to as well.
+template <class Floats>
+LEANSTEP_INLINE Floats squarable(Floats grad) {
+  return clamp(grad, 0x1p67F);
+}
+
+}  // namespace leanstep
