@@ -1,0 +1,36 @@
+// The GPU's kernel table. CMake compiles this file once for each LEANSTEP_PART.
+#include "batch.h"
+#include "kernels/kernels.h"
+#include "team.h"
+
+namespace leanstep::cuda {
+
+template <class Body>
+__global__ void __launch_bounds__(kThreadsPerGroup) kernel(const __grid_constant__ Batch batch) {
+  int job = 0;
+  for (int stride = Batch::kCapacity / 2; stride > 0; stride /= 2) {
+    if (job + stride < batch.count && batch.first_group[job + stride] <= blockIdx.x) job += stride;
+  }
+  // The shuffle changes nothing, but shows the compiler that a warp's lanes agree on their unit.
+  const unsigned warp = __shfl_sync(0xffffffffU, threadIdx.x / 32, 0);
+  const uint32_t unit = (blockIdx.x - batch.first_group[job]) * kWarpsPerGroup + warp;
+  if (unit >= batch.units[job]) return;
+  Team<Body::kRun> team(static_cast<int>(threadIdx.x % 32));
+  Body::run(team, batch.context, batch.works[job], unit);
+}
+static_assert((Batch::kCapacity & (Batch::kCapacity - 1)) == 0, "the search above halves it");
+
+namespace {
+template <class Body>
+struct Entry {
+  static Kernel get() { return kernel<Body>; }
+};
+}  // namespace
+
+template <int kPart>
+Kernel find_kernel(uint32_t number) {
+  return KernelFinder<Entry, Kernel, kPart, kParts>::find(number, Kernels{});
+}
+template Kernel find_kernel<LEANSTEP_PART>(uint32_t number);
+
+}  // namespace leanstep::cuda

@@ -1,0 +1,60 @@
+#include "runtime_calls.h"
+
+#include <cuda_runtime_api.h>
+
+#include "leanstep/errors.h"
+
+namespace leanstep::cuda {
+namespace {
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that a later call does not report it again
+  std::string message = std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver) {
+    message += ". leanstep was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
+               ": install a driver for that version, or rebuild leanstep with an nvcc that matches the driver";
+  }
+  throw DeviceError(message);
+}
+
+}  // namespace
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "find the current device");
+  return device;
+}
+
+void set_device(int device) { check(cudaSetDevice(device), "select the parameters' device"); }
+
+void restore_device(int device) noexcept { cudaSetDevice(device); }
+
+int compute_capability(int device) {
+  int major = 0;
+  int minor = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "query the device");
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device), "query the device");
+  return 10 * major + minor;
+}
+
+std::string why_not_runnable(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel));
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion) {
+    cudaGetLastError();
+    return cudaGetErrorString(status);
+  }
+  check(status, "load leanstep's kernels");
+  return {};
+}
+
+void enqueue(Kernel kernel, unsigned groups, const Batch& batch, void* stream) {
+  void* arguments[] = {const_cast<Batch*>(&batch)};
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(groups), dim3(kThreadsPerGroup), arguments, 0,
+                         static_cast<cudaStream_t>(stream)),
+        "launch a kernel");
+}
+
+}  // namespace leanstep::cuda

@@ -1,0 +1,20 @@
+// Every call to the CUDA runtime. This is the seam at which tests/simt substitutes an emulated device.
+#pragma once
+
+#include <string>
+
+#include "batch.h"
+
+namespace leanstep::cuda {
+
+// These throw DeviceError.
+int current_device();
+void set_device(int device);
+int compute_capability(int device);  // 86 for 8.6
+void enqueue(Kernel kernel, unsigned groups, const Batch& batch, void* stream);
+
+void restore_device(int device) noexcept;
+// Empty if the current device has code for the kernel.
+std::string why_not_runnable(Kernel kernel);
+
+}  // namespace leanstep::cuda
