@@ -1,0 +1,38 @@
+"""Memory-efficient PyTorch optimizers with a fast fused step."""
+
+import importlib
+from types import ModuleType
+
+from leanstep import _native
+from leanstep._step.monitor import Health
+from leanstep.errors import CheckpointError, NonFiniteError, NonFiniteWarning
+from leanstep.optim import LAMB, LARS, SGD, Adafactor, Adagrad, Adam, AdamW, AdEMAMix, Lion, Optimizer, RMSprop
+from leanstep.quantization import dequantize, quantize
+
+__version__ = _native.version()
+
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "AdEMAMix",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "CheckpointError",
+    "Health",
+    "Lion",
+    "NonFiniteError",
+    "NonFiniteWarning",
+    "Optimizer",
+    "RMSprop",
+    "dequantize",
+    "quantize",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "hf":  # imported on first use, because it needs transformers
+        return importlib.import_module("leanstep.hf")
+    raise AttributeError(f"module 'leanstep' has no attribute {name!r}")

@@ -1,0 +1,28 @@
+"""What the C++ library needs to know about torch's devices."""
+
+import torch
+
+from leanstep import _native
+
+
+def execution_on(device: torch.device) -> _native.Execution:
+    """torch's current stream, or its number of threads."""
+    if device.type == "cuda":
+        return _native.Execution(torch.cuda.current_stream(device).cuda_stream, 0)
+    return _native.Execution(0, torch.get_num_threads())
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device is being recorded into a CUDA graph instead of run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def require_kernels(device: torch.device, label: str) -> None:
+    """Raises TypeError, starting with ``label``, unless this build can run on the device."""
+    if device.type == "cuda":
+        try:
+            _native.require_cuda_device(device.index)
+        except TypeError as error:
+            raise TypeError(f"{label}: {error}") from None
+    elif device.type != "cpu":
+        raise TypeError(f"{label} is on {device}, where leanstep has no kernels. Move it to the CPU or to a CUDA GPU")

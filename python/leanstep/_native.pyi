@@ -1,0 +1,76 @@
+"""The C++ library. Addresses are plain ints, with 0 for none."""
+
+import enum
+from collections.abc import Callable
+from typing import TypeAlias
+
+from torch import Tensor
+
+_Values: TypeAlias = list[float | Tensor]  # in the order of option_names(rule)
+_Storage: TypeAlias = tuple[int, int, int]  # state_bits, min_quantized_size, master_bits or 0
+_Shard: TypeAlias = tuple[int, int] | None  # first row, total rows
+# name, weight, gradient, state, key, address of its health counters, shard
+_Parameter: TypeAlias = tuple[str, Tensor, Tensor, list[Tensor], int, int, _Shard]
+
+class Format(enum.Enum):
+    square8 = ...
+    square16 = ...
+    ratio8 = ...
+    signed8 = ...
+    signed16 = ...
+
+class Execution:
+    def __init__(self, stream: int, threads: int, /) -> None: ...
+
+class Control:
+    def __init__(
+        self,
+        seed: int,
+        grad_scale: float | Tensor,
+        found_inf: float | Tensor,
+        max_grad_norm: float,
+        skip_step_on_nonfinite: bool,
+        summary: int,
+        skipped: int,
+        /,
+    ) -> None: ...
+
+class Step:
+    def __init__(self, rule: str, values: _Values, storage: _Storage, parameters: list[_Parameter], /) -> None: ...
+    def workspace_bytes(self) -> int: ...
+    def scan(self, control: Control, workspace: Tensor, execution: Execution, /) -> None: ...
+    def run(
+        self,
+        control: Control,
+        workspace: Tensor,
+        execution: Execution,
+        exchange: Callable[[int, int], None] | None,  # start and count of the workspace's doubles to sum over ranks
+        /,
+    ) -> None: ...
+
+def version() -> str: ...
+def cpu_instruction_set() -> str: ...
+def cpu_instruction_sets() -> list[str]: ...
+def cuda_architectures() -> str: ...
+def require_cuda_device(index: int, /) -> None: ...
+def option_names(rule: str, /) -> list[str]: ...
+def validate(rule: str, values: _Values, storage: _Storage, /) -> None: ...
+def describe_state(
+    rule: str, values: _Values, storage: _Storage, weight: Tensor, shard: _Shard, /
+) -> list[tuple[str, str, list[int], list[int], float, bool]]: ...
+def code_dtype(format: Format, /) -> str: ...
+def header_shape(format: Format, shape: list[int], /) -> list[int]: ...
+def quantize(
+    format: Format,
+    values: Tensor,
+    codes: Tensor,
+    header: Tensor,
+    second_moment: Tensor | None,
+    seed: int | None,
+    step: int,
+    execution: Execution,
+    /,
+) -> None: ...
+def dequantize(
+    format: Format, values: Tensor, codes: Tensor, header: Tensor, second_moment: Tensor | None, execution: Execution, /
+) -> None: ...

@@ -1,0 +1,1 @@
+"""The op ``leanstep::step``, and what runs inside it."""

@@ -1,0 +1,13 @@
+"""The exceptions and warnings that are leanstep's own. Bad arguments raise TypeError or ValueError."""
+
+
+class NonFiniteError(FloatingPointError):
+    """Gradients were NaN or infinite: once under ``nonfinite="raise"``, or for too many steps in a row."""
+
+
+class NonFiniteWarning(RuntimeWarning):
+    """A parameter had NaN or infinite gradient values, which were skipped."""
+
+
+class CheckpointError(ValueError):
+    """A state dict cannot be loaded. The optimizer is as it was."""

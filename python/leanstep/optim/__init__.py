@@ -1,0 +1,29 @@
+"""The optimizer classes."""
+
+from leanstep.optim.adafactor import Adafactor
+from leanstep.optim.adam import Adam, AdamW
+from leanstep.optim.ademamix import AdEMAMix
+from leanstep.optim.base import Optimizer
+from leanstep.optim.lamb import LAMB
+from leanstep.optim.lion import Lion
+from leanstep.optim.rmsprop import Adagrad, RMSprop
+from leanstep.optim.sgd import LARS, SGD
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    cls.__name__.lower(): cls for cls in (Adam, AdamW, SGD, RMSprop, Adagrad, Lion, AdEMAMix, LAMB, LARS, Adafactor)
+}
+
+__all__ = [
+    "LAMB",
+    "LARS",
+    "OPTIMIZERS",
+    "SGD",
+    "AdEMAMix",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lion",
+    "Optimizer",
+    "RMSprop",
+]

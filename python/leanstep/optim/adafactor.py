@@ -1,0 +1,150 @@
+"""Adafactor, its presets, and the rules for its step-size arguments."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from leanstep._shards import is_dtensor
+from leanstep.optim.base import Optimizer
+from leanstep.optim.settings import Common, Group, Number, is_used
+
+if TYPE_CHECKING:
+    from torch.optim.optimizer import ParamsT
+    from typing_extensions import Unpack
+
+
+_VALID_SETTINGS = """Adafactor's step size is one of:
+  fixed              Adafactor(params, lr=1e-3), or Adafactor.for_t5(params)
+  fixed, warming up  Adafactor(params, lr=1e-3, warmup_init=True, warmup_steps=...)
+  relative           Adafactor(params), with relative_step=True and no lr, or Adafactor.relative(params)"""
+
+
+class Adafactor(Optimizer):
+    """Adafactor (Shazeer and Stern, 2018), with the arguments and maths of transformers.
+
+    A matrix keeps only the row and column means of its squared gradients. More dimensions are a batch of matrices. ::
+
+        u = g / √v        u /= max(1, RMS(u) / clip_threshold)        w −= size · (u + weight_decay · w)
+
+    Args:
+        lr: the step size. Without it, the relative schedule min(0.01, 1 / √t) is used.
+        eps: added to each squared gradient, and the least RMS that ``scale_parameter`` uses.
+        decay_rate: v decays by 1 − t^decay_rate.
+        beta1: keeps a momentum of size · u.
+        scale_parameter: multiplies the step size by the tensor's RMS. That is near 0.02 for most weights, so with a
+            fixed lr it makes steps 50 times smaller, which can look like no learning. By default it is off if only
+            ``lr`` is given, and on as in transformers otherwise.
+        warmup_init: the step size rises linearly over ``warmup_steps``.
+
+    Example:
+        >>> opt = leanstep.Adafactor(model.parameters(), lr=1e-3)
+    """
+
+    _rule = "adafactor"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number | None = None,
+        eps: tuple[float, float] = (1e-30, 1e-3),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta1: float | None = None,
+        weight_decay: float = 0.0,
+        scale_parameter: bool | None = None,
+        relative_step: bool | None = None,
+        warmup_init: bool = False,
+        *,
+        warmup_steps: int = 10_000,
+        **common: Unpack[Common],
+    ) -> None:
+        if lr is not None and relative_step:
+            raise ValueError(f"lr and relative_step=True contradict each other. {_VALID_SETTINGS}")
+        if scale_parameter is None:
+            scale_parameter = lr is None or relative_step is not None
+        defaults = {
+            "lr": lr,
+            "eps": eps,
+            "clip_threshold": clip_threshold,
+            "decay_rate": decay_rate,
+            "beta1": beta1,
+            "weight_decay": weight_decay,
+            "scale_parameter": scale_parameter,
+            "relative_step": lr is None if relative_step is None else relative_step,
+            "warmup_init": warmup_init,
+            "warmup_steps": warmup_steps,
+        }
+        if warmup_steps != 10_000 and not warmup_init:
+            raise ValueError(f"warmup_steps has no effect without warmup_init=True. {_VALID_SETTINGS}")
+        super().__init__(params, defaults, common)
+
+    @classmethod
+    def for_t5(cls, params: ParamsT, lr: Number = 1e-3, **options: Any) -> Adafactor:
+        """The setting for fine-tuning T5: a fixed step size that is not scaled by the weights."""
+        return cls(params, lr=lr, **{"scale_parameter": False, "relative_step": False, **options})
+
+    @classmethod
+    def relative(cls, params: ParamsT, **options: Any) -> Adafactor:
+        """The paper's setting, which needs no lr: min(0.01, 1 / √t) times each tensor's RMS."""
+        return cls(params, **{"scale_parameter": True, "relative_step": True, **options})
+
+    def _complete_group(self, group: Group) -> None:
+        if not group["relative_step"]:
+            if group["lr"] is None:
+                raise ValueError(f"relative_step=False needs an lr. {_VALID_SETTINGS}")
+            return
+        if group["lr"] is not None and "leanstep_rule" not in group:
+            # Not an error, because transformers accepts it.
+            warnings.warn(f"the relative schedule overrides this group's lr. {_VALID_SETTINGS}", stacklevel=3)
+        group["lr"] = _step_size(group, 1)  # a number, for schedulers and loggers
+
+    def _derived_options(self, group: Group) -> dict[str, Number]:
+        if not hasattr(group["eps"], "__len__") or len(group["eps"]) != 2:
+            raise ValueError(f"eps is {group['eps']!r}, but Adafactor's is a pair such as (1e-30, 1e-3)")
+        derived = {
+            "eps1": group["eps"][0],
+            "eps2": group["eps"][1],
+            "beta1": 0 if group["beta1"] is None else group["beta1"],
+        }
+        if group["relative_step"]:  # the kernel asks only whether it is zero
+            derived["lr"] = 1 if group["lr"] is None else group["lr"]
+        return derived
+
+    def _variant(self, group: Group) -> tuple[int, ...]:
+        return (is_used(group["beta1"]),)
+
+    def _steps_taken(self, group: Group) -> int:
+        return next((int(self.state[param]["step"]) for param in group["params"] if self.state.get(param)), 0)
+
+    def step_sizes(self) -> list[float]:
+        """Each group's latest step size, warm-up included, before ``scale_parameter``. Waits for a GPU."""
+        return [_step_size(group, self._steps_taken(group)) for group in self.param_groups]
+
+    def _after_step(self) -> None:
+        for group in self.param_groups:
+            if group["relative_step"] and group["params"]:
+                # The count on a GPU cannot be read without waiting. The host's also counts skipped steps.
+                steps = self._steps_taken(group) if group["params"][0].is_cpu else self._owner.monitor.steps
+                group["lr"] = _step_size(group, steps)
+
+    @staticmethod
+    def _get_lr(group: Group, state: dict[str, Any]) -> float:
+        """What transformers' AdafactorSchedule logs: the step size of the group's first parameter."""
+        size = _step_size(group, int(state.get("step", 0)))
+        if not group["scale_parameter"]:
+            return size
+        weight = group["params"][0].detach()
+        norm = weight.float().norm()
+        rms = float(norm.full_tensor() if is_dtensor(norm) else norm) / math.sqrt(max(weight.numel(), 1))
+        return size * max(rms, float(group["eps"][1]))
+
+
+def _step_size(group: Group, step: int) -> float:
+    """For display. The kernel computes its own, in cpp/src/rules/adafactor.h."""
+    step = max(step, 1)
+    warmup = step / max(group["warmup_steps"], 1) if group["warmup_init"] else 1.0
+    if group["relative_step"]:
+        return float(min(1e-2 * warmup, step**-0.5))
+    return float(group["lr"]) * float(min(warmup, 1.0))

@@ -1,0 +1,311 @@
+"""What all the optimizers share: groups, lazy state, and the call to the op."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from leanstep import _native, _shards, _state, checkpoint
+from leanstep._devices import is_capturing, require_kernels
+from leanstep._step.monitor import Health, label_of
+from leanstep._step.op import pack_options
+from leanstep._step.owner import Owner
+from leanstep.optim import settings
+from leanstep.optim.settings import Group, Number
+
+if TYPE_CHECKING:
+    from torch.optim.optimizer import ParamsT
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Settled(NamedTuple):
+    """Records that a parameter's state has the layout that its group asks for."""
+
+    state: _state.State
+    layout: tuple[int, ...]
+    dtype: torch.dtype
+    position: int
+    names: tuple[str, ...]
+    distributed: bool
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of leanstep's optimizers. docs/api.md lists the keywords that all of them take."""
+
+    _rule: ClassVar[str]  # the C++ library's name for it
+    _option_names: ClassVar[tuple[str, ...]]
+    _beta_count: ClassVar[int] = 0
+    _step_supports_amp_scaling = True  # GradScaler hands over its scale and its overflow flag
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._option_names = tuple(_native.option_names(cls._rule))
+
+    def __init__(self, params: ParamsT, defaults: Mapping[str, Any], common: Mapping[str, Any]) -> None:
+        if unknown := common.keys() - settings.DEFAULTS.keys():
+            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
+        super().__init__(params, {**settings.DEFAULTS, **defaults, **common})
+        self._start_runtime()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_owner" not in self.__dict__:
+            self._start_runtime()
+
+    def _start_runtime(self) -> None:
+        self._owner = Owner(self.defaults["process_group"], self._after_step)
+        self._handle = self._owner.handle
+        self._settled: dict[int, _Settled] = {}
+
+    # What a subclass may define.
+
+    def _derived_options(self, group: Group) -> dict[str, Number]:
+        """The rule's options that are not simply the group's entry of the same name."""
+        return settings.named_betas(group, self._beta_count) if self._beta_count else {}
+
+    def _variant(self, group: Group) -> tuple[int, ...]:
+        """Something that changes whenever the options call for other state tensors."""
+        return ()
+
+    def _complete_group(self, group: Group) -> None:
+        """Checks or fills in a new group, after the defaults."""
+
+    def _after_step(self) -> None:
+        """Runs as plain Python, also under torch.compile."""
+
+    # Groups.
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        try:
+            if group.pop("process_group") is not self.defaults["process_group"]:
+                raise ValueError("process_group applies to the whole optimizer: pass it to the constructor")
+            self._complete_group(group)
+            self._check_group(group)
+            settings.check_shared([self.param_groups[0], group])
+            self._check_parameters(group)
+        except Exception:
+            self.param_groups.pop()
+            raise
+        group.update(checkpoint.stamp(self._rule))
+
+    def _option_values(self, group: Group) -> list[Number]:
+        derived = self._derived_options(group)
+        return [derived[name] if name in derived else group[name] for name in self._option_names]
+
+    def _host_values(self, group: Group) -> list[Number]:
+        """The options for the library's checks and layouts, which need not read a tensor that is on a GPU."""
+        values = self._option_values(group)
+        for name, value in zip(self._option_names, values, strict=True):
+            if not isinstance(value, numbers.Real | Tensor):
+                raise TypeError(f"{name} is {value!r}, but must be a number")
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise ValueError(f"{name} is a tensor of the shape {tuple(value.shape)}, but must have one element")
+        return [value.double() if isinstance(value, Tensor) else float(value) for value in values]
+
+    def _check_group(self, group: Group) -> None:
+        settings.check_settings(group)
+        _native.validate(self._rule, self._host_values(group), settings.storage_of(group))
+
+    def _check_parameters(self, group: Group) -> None:
+        first = sum(len(earlier["params"]) for earlier in self.param_groups[:-1])
+        seen = set()
+        for index, param in enumerate(group["params"]):
+            label = label_of(first + index, _name_in(group, index))
+            if id(param) in seen:
+                raise ValueError(f"{label} is listed twice. List a tied weight once")
+            seen.add(id(param))
+            if param.requires_grad and not param.is_meta:  # a frozen weight may be anything, a meta one is yet to come
+                _check_parameter(param, label)
+
+    # State.
+
+    def _specs(self, group: Group, param: Tensor, label: str) -> list[_state.Spec]:
+        """The state tensors that ``param`` needs under the options of ``group``."""
+        _check_parameter(param, label)
+        shard = _shards.shard_of(param, label)
+        values, storage = self._host_values(group), settings.storage_of(group)
+        return [
+            _state.Spec(name, getattr(torch, dtype), tuple(shape), tuple(strides), fill, by_row)
+            for name, dtype, shape, strides, fill, by_row in _native.describe_state(
+                self._rule, values, storage, _shards.local(param), shard and shard[:2]
+            )
+        ]
+
+    def _settle(self, group: Group, layout: tuple[int, ...], first: int) -> None:
+        """Creates or converts the state of the group's parameters that have a gradient."""
+        self._check_group(group)
+        total = sum(len(each["params"]) for each in self.param_groups)
+        for index, param in enumerate(group["params"]):
+            if param.grad is None or self._is_settled(param, layout, first + index):
+                continue
+            position, name = first + index, _name_in(group, index)
+            label = label_of(position, name)
+            if is_capturing(param.device):
+                raise ValueError(f"{label} has no state for these options yet. Run one step before capturing a graph")
+            specs = self._specs(group, param, label)
+            old, before = self.state.get(param), self._settled.get(id(param))
+            if not old:
+                self.state[param] = _state.allocate(specs, param, position)
+            elif not _state.is_ready(old, specs, param):
+                try:
+                    options_changed = before is not None and before.state is old
+                    self.state[param] = _state.conform(old, specs, param, position, complete=not options_changed)
+                except (TypeError, ValueError) as error:
+                    raise ValueError(f"{label}: {error}. Load its state again, or clear it") from None
+
+            owner = self._owner
+            owner.monitor.watch(position, name, param.device, total)
+            owner.labels[position] = label
+            owner.shards.pop(position, None)
+            if shard := _shards.shard_of(param, label):
+                owner.shards[position] = shard
+            names = tuple(spec.name for spec in specs)
+            self._settled[id(param)] = _Settled(
+                self.state[param], layout, param.dtype, position, names, _shards.is_dtensor(param)
+            )
+
+    def _is_settled(self, param: Tensor, layout: tuple[int, ...], position: int) -> bool:
+        settled = self._settled.get(id(param))
+        if settled is None or not settled.state or settled.state is not self.state.get(param):
+            return False
+        return settled.layout == layout and settled.dtype is param.dtype and settled.position == position
+
+    def _init_group(
+        self,
+        group: Group,
+        layout: tuple[int, ...],
+        first: int,
+        params: list[Tensor],
+        grads: list[Tensor],
+        state: list[Tensor],
+        state_sizes: list[int],
+        keys: list[int],
+        positions: list[int],
+    ) -> None:
+        """Fills the lists for the op. torch.compile runs a method of this name instead of tracing it."""
+        for position, param in enumerate(group["params"], first):
+            grad = param.grad
+            if grad is None:
+                continue
+            if grad.layout is not torch.strided:
+                label = label_of(position, _name_in(group, position - first))
+                raise TypeError(f"{label} has a sparse gradient. Use sparse=False, or torch.optim.SparseAdam for it")
+            if not self._is_settled(param, layout, position):
+                self._settle(group, layout, first)
+            own, _, _, _, names, distributed = self._settled[id(param)]
+            try:
+                tensors, key = [own[name] for name in names], own["key"]
+            except KeyError as error:
+                raise ValueError(
+                    f"{self._owner.labels[position]}: the state lacks {error}. Load it again, or clear it"
+                ) from None
+            if distributed:
+                grad = _shards.local_grad(param, self._owner.labels[position])
+                param, tensors = _shards.local(param), [_shards.local(tensor) for tensor in tensors]
+            params.append(param)
+            grads.append(grad)
+            state += tensors
+            state_sizes.append(len(names))
+            keys.append(key)
+            positions.append(position)
+
+    def _call_op(self) -> None:
+        """Everything here is traced by torch.compile."""
+        settings.check_shared(self.param_groups)
+        lists: tuple[list[Any], ...] = ([], [], [], [], [], [])
+        groups: list[int] = []
+        storage: list[int] = []
+        values: list[Number] = []
+        first = 0
+        for index, group in enumerate(self.param_groups):
+            values += self._option_values(group)
+            storage += settings.storage_of(group)
+            own: tuple[list[Any], ...] = ([], [], [], [], [], [])
+            self._init_group(group, (*settings.storage_of(group), *self._variant(group)), first, *own)
+            for joined, part in zip(lists, own, strict=True):
+                joined.extend(part)
+            groups += [index] * len(own[0])
+            first += len(group["params"])
+
+        params, grads, state, state_sizes, keys, positions = lists
+        shared = self.param_groups[0]
+        torch.ops.leanstep.step(
+            self._rule,
+            params,
+            grads,
+            state,
+            state_sizes,
+            groups,
+            keys,
+            positions,
+            *pack_options(values, len(self.param_groups)),
+            storage,
+            getattr(self, "grad_scale", None),
+            getattr(self, "found_inf", None),
+            shared["max_grad_norm"],
+            shared["nonfinite"],
+            shared["nonfinite_patience"],
+            shared["seed"],
+            self._handle,
+        )
+
+    # The public interface.
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Updates every parameter that has a gradient. If it rejects an argument, nothing has changed."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._opt_called = True
+        with torch.no_grad():
+            self._call_op()
+        return loss
+
+    # A scheduler would otherwise wrap step() to set _opt_called, in a way that torch.compile cannot trace.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+    def state_bytes(self) -> int:
+        """The memory that the state holds on this rank. State is created by a parameter's first step."""
+        tensors = (value for state in self.state.values() for value in state.values() if isinstance(value, Tensor))
+        return sum(_shards.local(tensor).nbytes for tensor in tensors)
+
+    def health(self) -> dict[str | int, Health]:
+        """The parameters for which something was skipped, by name or else position. Waits for a GPU."""
+        return self._owner.monitor.health()
+
+    def moments(self, param: Tensor) -> dict[str, Tensor]:
+        """Copies of a parameter's moments, decoded to float32. For a DTensor they are this rank's part."""
+        state = self.state.get(param, {})
+        return {name: _state.decode(state, name).clone() for name in _state.moments_in(state)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads leanstep's, torch's, transformers' or bitsandbytes' state, or raises CheckpointError."""
+        checkpoint.load(self, state_dict)
+
+
+def _name_in(group: Group, index: int) -> str | None:
+    names = group.get("param_names", ())
+    return str(names[index]) if index < len(names) else None
+
+
+def _check_parameter(param: Tensor, label: str) -> None:
+    if param.dtype not in _DTYPES:
+        raise TypeError(f"{label} is {param.dtype}. Cast it to float32, bfloat16 or float16, or give it to torch.optim")
+    if param.layout is not torch.strided:
+        raise TypeError(f"{label} is sparse. Make it dense, or give it to torch.optim")
+    if param.ndim > 8:
+        raise ValueError(f"{label} has {param.ndim} dimensions, and leanstep takes up to 8. Merge some with reshape()")
+    require_kernels(param.device, label)
+    _shards.shard_of(param, label)

@@ -1,0 +1,108 @@
+"""LAMB."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from leanstep.optim.base import Optimizer
+from leanstep.optim.settings import Group, Number, Settings, needs_wide_momentum
+
+if TYPE_CHECKING:
+    from torch.optim.optimizer import ParamsT
+    from typing_extensions import Unpack
+
+
+class LAMB(Optimizer):
+    """LAMB (You et al., 2020), with the arguments and maths of timm's ``Lamb`` and apex's ``FusedLAMB``.
+
+    ::
+
+        u = m̂ / (√v̂ + eps) + weight_decay · w        w −= lr · u · ‖w‖ / ‖u‖
+
+    pytorch-lamb's variant is ``bias_correction=False, max_grad_norm=None, always_adapt=True, max_weight_norm=10``.
+
+    Args:
+        grad_averaging: False adds the whole gradient to m, instead of (1 − β₁) of it.
+        max_grad_norm: clips the gradients of all groups together. None turns that off.
+        trust_clip: cap ‖w‖ / ‖u‖ at 1.
+        always_adapt: also scale the groups without weight decay. apex calls it ``use_nvlamb``.
+        decoupled_decay: decay by lr · weight_decay, outside the ratio.
+        adam_w_mode: False adds the decay to the gradient instead of to u.
+        max_weight_norm: cap ‖w‖ in the ratio.
+        set_grad_none: what ``zero_grad()`` does by default.
+
+    Example:
+        >>> opt = leanstep.LAMB(model.parameters(), lr=2e-3)
+    """
+
+    _rule = "lamb"
+    _beta_count = 2
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        grad_averaging: bool = True,
+        max_grad_norm: float | None = 1.0,
+        trust_clip: bool = False,
+        always_adapt: bool = False,
+        *,
+        decoupled_decay: bool = False,
+        adam_w_mode: bool = True,
+        use_nvlamb: bool = False,
+        max_weight_norm: float | None = None,
+        set_grad_none: bool = True,
+        caution: bool = False,
+        corrected_weight_decay: bool = False,
+        amsgrad: bool = False,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        **common: Unpack[Settings],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "grad_averaging": grad_averaging,
+            "max_grad_norm": max_grad_norm,
+            "trust_clip": trust_clip,
+            "always_adapt": always_adapt,
+            "decoupled_decay": decoupled_decay,
+            "adam_w_mode": adam_w_mode,
+            "use_nvlamb": use_nvlamb,
+            "max_weight_norm": max_weight_norm,
+            "set_grad_none": set_grad_none,
+            "caution": caution,
+            "corrected_weight_decay": corrected_weight_decay,
+            "amsgrad": amsgrad,
+        }
+        hints = {"capturable": capturable, "foreach": foreach, "differentiable": differentiable}
+        super().__init__(params, defaults, {**hints, "maximize": maximize, **common})
+
+    def _check_group(self, group: Group) -> None:
+        for name in ("caution", "corrected_weight_decay", "amsgrad"):
+            if group[name]:
+                raise ValueError(f"LAMB does not support {name}=True. Leave it out")
+        super()._check_group(group)
+
+    def _derived_options(self, group: Group) -> dict[str, Number]:
+        return {
+            **super()._derived_options(group),
+            "always_adapt": group["always_adapt"] or group["use_nvlamb"],
+            "max_weight_norm": math.inf if group["max_weight_norm"] is None else group["max_weight_norm"],
+        }
+
+    def _variant(self, group: Group) -> tuple[int, ...]:
+        return (needs_wide_momentum(group["betas"]),)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.defaults["set_grad_none"] if set_to_none is None else set_to_none)

@@ -1,0 +1,123 @@
+"""The keywords that every optimizer takes, and their checks."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+from torch import Tensor
+
+from leanstep._step.op import NONFINITE_POLICIES
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Number: TypeAlias = float | Tensor
+Group: TypeAlias = dict[str, Any]
+
+
+class Settings(TypedDict, total=False):
+    """See docs/api.md."""
+
+    state_bits: int
+    min_quantized_size: int
+    master_bits: int | None
+    nonfinite: Literal["skip_element", "skip_step", "raise"]
+    nonfinite_patience: int
+    process_group: ProcessGroup | None
+    seed: int
+    fused: bool | None
+
+
+class Common(Settings, total=False):
+    """Also those keywords that some optimizers take by position."""
+
+    max_grad_norm: float | None
+    maximize: bool
+    foreach: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+DEFAULTS: Common = {
+    "maximize": False,
+    "state_bits": 8,
+    "min_quantized_size": 4096,
+    "master_bits": None,
+    "max_grad_norm": None,
+    "nonfinite": "skip_element",
+    "nonfinite_patience": 50,
+    "process_group": None,
+    "seed": 0,
+    # Hints at which of torch's implementations to use. The one path here serves them all.
+    "foreach": None,
+    "fused": None,
+    "capturable": False,
+    "differentiable": False,
+}
+
+# These apply to the whole optimizer. Each group carries them, because checkpoints and wrappers copy only groups.
+SHARED = ("max_grad_norm", "nonfinite", "nonfinite_patience", "seed")
+
+
+def storage_of(group: Mapping[str, Any]) -> tuple[int, int, int]:
+    return group["state_bits"], group["min_quantized_size"], group["master_bits"] or 0
+
+
+def check_settings(group: Mapping[str, Any]) -> None:
+    """Checks what the C++ library does not."""
+    for name in ("state_bits", "min_quantized_size", "master_bits", "nonfinite_patience", "seed"):
+        value = group[name]
+        if name == "master_bits" and value is None:
+            continue
+        if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, but must be an integer")
+        if abs(int(value)) >= 2 ** (31 if name.endswith("bits") else 63):
+            raise ValueError(f"{name} is {value}, which is too large")
+    if group["master_bits"] == 0:
+        raise ValueError("master_bits is 0, but must be 24, 32 or None")
+    if group["nonfinite"] not in NONFINITE_POLICIES:
+        raise ValueError(f"nonfinite is {group['nonfinite']!r}, but must be one of {NONFINITE_POLICIES}")
+    if group["nonfinite_patience"] < 1:
+        raise ValueError(f"nonfinite_patience is {group['nonfinite_patience']}, but must be at least 1")
+    limit = group["max_grad_norm"]
+    if limit is not None and not (isinstance(limit, numbers.Real) and float(limit) > 0):
+        raise ValueError(f"max_grad_norm is {limit!r}, but must be a number above 0, or None for no clipping")
+    if group["differentiable"]:
+        raise ValueError(
+            "differentiable=True is not supported: autograd cannot see into the fused step. Use torch.optim"
+        )
+
+
+def check_shared(groups: Sequence[Mapping[str, Any]]) -> None:
+    for group in groups[1:]:
+        for name in SHARED:
+            if group[name] != groups[0][name]:
+                raise ValueError(
+                    f"{name} applies to the whole optimizer, but groups have {groups[0][name]!r} and {group[name]!r}. "
+                    "Give them one value, or use two optimizers"
+                )
+
+
+def named_betas(group: Mapping[str, Any], count: int) -> dict[str, Number]:
+    """``betas`` as the options beta1, beta2 and so on."""
+    betas = group["betas"]
+    if not hasattr(betas, "__len__") or len(betas) != count:
+        raise ValueError(f"betas is {betas!r}, but must be {count} numbers")
+    return {f"beta{i + 1}": betas[i] for i in range(count)}
+
+
+def is_used(value: Number | None) -> int:
+    """1 if a momentum of this size needs a buffer. A tensor could become anything."""
+    if isinstance(value, Tensor):
+        return 1
+    return 0 if value is None or value == 0 else 1
+
+
+def needs_wide_momentum(betas: Sequence[Number]) -> int:
+    """1 where ``ratio_is_bounded`` in cpp/src/maps/ratio.h fails. torch.compile has to see this to guard on it."""
+    beta1, beta2 = betas[0], betas[1]
+    if isinstance(beta1, Tensor) or isinstance(beta2, Tensor):
+        return 1
+    return 0 if 16 * (beta2 - beta1 * beta1) > beta2 * (1 - beta1 * beta1) else 1

@@ -1,0 +1,85 @@
+"""SGD, and LARS, which scales it for each tensor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from leanstep.optim.base import Optimizer
+from leanstep.optim.settings import Common, Group, Number, is_used
+
+if TYPE_CHECKING:
+    from torch.optim.optimizer import ParamsT
+    from typing_extensions import Unpack
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with the arguments and maths of ``torch.optim.SGD``.
+
+    ::
+
+        b = momentum · b + (1 − dampening) g        w −= lr · b        (Nesterov: w −= lr · (g + momentum · b))
+
+    Example:
+        >>> opt = leanstep.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    """
+
+    _rule = "sgd"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: Number = 0,
+        nesterov: bool = False,
+        **common: Unpack[Common],
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "nesterov": nesterov}, common)
+
+    def _variant(self, group: Group) -> tuple[int, ...]:
+        return (is_used(group["momentum"]),)
+
+
+class LARS(Optimizer):
+    """LARS (You et al., 2017), with the arguments and maths of timm's ``Lars``: SGD on the gradient ::
+
+        (g + weight_decay · w) · trust_coeff · ‖w‖ / (‖g‖ + weight_decay · ‖w‖ + eps)
+
+    Args:
+        trust_clip: divide the ratio by lr and cap it at 1, which gives LARC.
+        always_adapt: also scale the groups without weight decay, which otherwise take plain SGD steps.
+
+    Example:
+        >>> opt = leanstep.LARS(model.parameters(), lr=1.0, momentum=0.9, weight_decay=1e-4)
+    """
+
+    _rule = "lars"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1.0,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        trust_coeff: float = 0.001,
+        eps: float = 1e-8,
+        trust_clip: bool = False,
+        always_adapt: bool = False,
+        **common: Unpack[Common],
+    ) -> None:
+        sgd = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
+        trust = {"trust_coeff": trust_coeff, "eps": eps, "trust_clip": trust_clip, "always_adapt": always_adapt}
+        super().__init__(params, {**sgd, **trust}, common)
+
+    def _variant(self, group: Group) -> tuple[int, ...]:
+        return (is_used(group["momentum"]),)
