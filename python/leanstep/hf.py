@@ -66,7 +66,7 @@ def configure(args: TrainingArguments, name: str, kw: dict[str, Any], chosen: Co
 
     if kwargs.setdefault("weight_decay", args.weight_decay) != args.weight_decay:
         raise ValueError("Trainer overrides the optimizer's weight_decay in every group: set Trainer's weight_decay")
-    if kwargs.get("relative_step"):
+    if "relative_step" in defaults and kwargs.get("relative_step", kwargs.get("lr", 0) is None):
         _refuse_schedule(args, chosen)
     else:
         kwargs.setdefault("lr", args.learning_rate)

@@ -49,11 +49,12 @@ def test_the_seed_alone_fixes_split_head_and_batches(finetune):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_trains(finetune, name):
-    frozen = finetune("--optim", "sgd", "--learning_rate", 0)
+def test_every_optimizer_moves_the_weights(finetune, tiny_model, name):
+    load = pytest.importorskip("safetensors.torch").load_file
     run = finetune("--optim", f"leanstep_{name}", "--learning_rate", 0.01)
     assert f"{OPTIMIZERS[name].__name__}(" in run.out
-    assert run.results["eval_loss"] != frozen.results["eval_loss"]
+    before, after = (load(folder / "model.safetensors") for folder in (tiny_model, run.folder))
+    assert not torch.equal(before["pooler.dense.weight"], after["bert.pooler.dense.weight"])
 
 
 def test_relative_adafactor_logs_the_step_size_in_use(finetune):

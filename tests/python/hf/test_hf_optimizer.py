@@ -121,16 +121,16 @@ def test_ademamix_takes_trainers_spelling_of_the_third_beta(arguments):
     assert (kwargs["betas"], kwargs["alpha"]) == ((0.6, 0.8, 0.999), 2)
 
 
-def test_adafactors_relative_schedule_is_transformers(arguments):
-    args = arguments(optim_args="relative_step=true")
+@pytest.mark.parametrize("optim_args", ["relative_step=true", "lr=none"])
+def test_adafactors_relative_schedule_is_transformers(arguments, optim_args):
+    args = arguments(optim_args=optim_args)
 
-    def build(groups):
-        optimizer = transformers.Adafactor(groups)  # by default the relative schedule, which never reads `lr`
-        for group in optimizer.param_groups:
-            group["lr"] = 0.0  # Trainer's scheduler cannot multiply None
-        return optimizer
+    class Peer(transformers.Adafactor):
+        def __init__(self, groups):
+            # The default is the relative schedule, which never reads `lr`; Trainer's scheduler needs a number.
+            super().__init__([group | {"lr": 0.0} for group in groups])
 
-    torch.testing.assert_close(train(args, leanstep.hf.optimizer(args, "adafactor")), train(args, (build, {})))
+    torch.testing.assert_close(train(args, leanstep.hf.optimizer(args, "adafactor")), train(args, (Peer, {})))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,6 @@ _TRAINER_DEFAULTS = {
     "output_dir": "runs/finetune",
     "per_device_train_batch_size": 16,
     "per_device_eval_batch_size": 32,
-    "num_train_epochs": 2,
     "logging_steps": 10,
     "save_strategy": "no",
     "do_train": True,

@@ -20,7 +20,7 @@ def load(auto_class: Any, settings: Settings, **config: Any) -> tuple[Any, Any]:
         transformers.set_seed(settings.training.seed)
         model, loaded = auto_class.from_pretrained(
             settings.model,
-            dtype=torch.float32,  # cast below, so that a new head is drawn the same for every --dtype
+            dtype=getattr(torch, settings.dtype),
             ignore_mismatched_sizes=True,  # the checkpoint may have a head for other labels
             output_loading_info=True,
             **config,
@@ -50,4 +50,4 @@ def load(auto_class: Any, settings: Settings, **config: Any) -> tuple[Any, Any]:
     new = sorted({*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])})
     listed = ", ".join(new[:6]) + (f" and {len(new) - 6} more" if len(new) > 6 else "")
     print(f"Model: {settings.model}, {model.num_parameters():,} parameters; newly initialised: {listed or 'none'}")
-    return model.to(getattr(torch, settings.dtype)), tokenizer
+    return model, tokenizer
