@@ -15,8 +15,9 @@ from torch import Tensor
 
 from leanstep import _native
 from leanstep._devices import execution_on, is_capturing
+from leanstep._step.capture import check_capture
 from leanstep._step.monitor import StepFacts, abridge, label_of
-from leanstep._step.owner import Owner
+from leanstep._step.owner import Conditions, Owner
 from leanstep.errors import NonFiniteError
 
 if TYPE_CHECKING:
@@ -90,9 +91,22 @@ def _lead_device(parts: Sequence[_Part], ranks: ProcessGroup | None) -> torch.de
     """Where sums over all parameters are formed."""
     if gpus := [part.device for part in parts if part.device.type == "cuda"]:
         return gpus[0]
-    if ranks is not None and torch.distributed.get_backend(ranks) == "nccl":
-        return torch.device("cuda", torch.cuda.current_device())
+    if ranks is not None and not parts:  # a rank with nothing to step has to join the others on their kind of device
+        backend = torch.distributed.get_backend(ranks)
+        if backend == "nccl" or ("nccl" in backend and torch.cuda.is_initialized()):
+            return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def _on_any_rank(flag: Tensor, peers: Sequence[ProcessGroup], lead: torch.device) -> Tensor:
+    flag = flag.to(lead, torch.float32, copy=True)
+    for group in peers:
+        torch.distributed.all_reduce(flag, group=group)
+    return flag
+
+
+def _as_it_is_now(value: float | Tensor) -> float | Tensor:
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _step(
@@ -136,9 +150,15 @@ def _step(
 
     lead = _lead_device(parts, ranks)
     capturing = is_capturing(lead)
-    if capturing and nonfinite == "raise":
-        raise ValueError('nonfinite="raise" waits for the GPU, so it cannot be captured in a graph. Use "skip_step"')
+    if capturing:
+        check_capture(rule, [values[group] for group in set(groups)], {part.device for part in parts}, nonfinite)
+    observers = list(optimizer.observers) if optimizer else []
+    if capturing and observers:
+        raise ValueError("an Audit cannot follow the replays of a CUDA graph. Call its remove() before capturing")
     monitor = optimizer.monitor if optimizer and not capturing else None
+    peers = [group for group in dict.fromkeys([*(part.ranks for part in parts), ranks]) if group is not None]
+    if peers and found_inf is not None:
+        found_inf = _on_any_rank(found_inf, peers, lead)
     words: dict[torch.device, int] = {}
     for part in parts:
         words[part.device] = max(words.get(part.device, 0), part.step.workspace_bytes() // 8)
@@ -156,6 +176,7 @@ def _step(
             monitor.tally_address(device) if monitor else 0,
         )
 
+    total = None
     totals: dict[torch.device, Tensor] = {}
     if max_grad_norm is not None or nonfinite != "skip_element":
         summaries = [torch.zeros(2, dtype=torch.float64, device=part.device) for part in parts]
@@ -167,19 +188,19 @@ def _step(
         totals = {device: total.to(device) for device in words}
 
     controls = {device: control(device, totals.get(device)) for device in words}
+    for observer in observers:
+        observer.before_step(dict(zip(positions, zip(params, grads, strict=True), strict=True)))
     torch.autograd.graph.increment_version(params)
     for step, device, shard_ranks in parts:
         exchange = None if shard_ranks is None else functools.partial(_exchange, workspaces[device], shard_ranks)
         step.run(controls[device], workspaces[device], executions[device], exchange)
 
+    for observer in observers:
+        observer.after_step(Conditions(grad_scale, found_inf, total))
     if optimizer and monitor:
-        others = [group for group in dict.fromkeys([*(part.ranks for part in parts), ranks]) if group is not None]
-
-        lr = values[0][0] if values else 0.0
-        facts = StepFacts(
-            monitor.steps + 1, sum(map(Tensor.numel, params)), lr, None if grad_scale is None else grad_scale.clone()
-        )
-        monitor.after_step(facts, others, lead, nonfinite_patience)
+        scale = None if grad_scale is None else grad_scale.clone()
+        facts = StepFacts(sum(map(Tensor.numel, params)), nonfinite, _as_it_is_now(values[0][0]), scale)
+        monitor.after_step(facts, peers, lead, nonfinite_patience)
         optimizer.after_step()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, overload
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep import _native, _shards, _state, checkpoint
+from leanstep._callers import find_caller
 from leanstep._devices import is_capturing, require_kernels
 from leanstep._step.monitor import Health, label_of
 from leanstep._step.op import pack_options
@@ -49,6 +51,11 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], common: Mapping[str, Any]) -> None:
         if unknown := common.keys() - settings.DEFAULTS.keys():
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
+        if zero := find_caller("torch.distributed.optim", "ZeroRedundancyOptimizer", "_init_local_optimizer"):
+            # It keeps process_group to itself, and without one each rank would clip and skip on its own.
+            common = {**common, "process_group": common.get("process_group") or zero.process_group}
+            # Its loader also leaves an unused copy of the state, cast to the weights' dtype, in the wrapper.
+            zero.register_load_state_dict_post_hook(lambda wrapper: wrapper.state.clear())
         super().__init__(params, {**settings.DEFAULTS, **defaults, **common})
         self._start_runtime()
 
@@ -74,6 +81,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _complete_group(self, group: Group) -> None:
         """Checks or fills in a new group, after the defaults."""
+
+    def _regroup(self, positions: list[int], groups: list[int], values: list[Number], storage: list[int]) -> None:
+        """May edit the op's arguments, to give some parameters a group of their own. Traced by torch.compile."""
 
     def _after_step(self) -> None:
         """Runs as plain Python, also under torch.compile."""
@@ -160,12 +170,9 @@ class Optimizer(torch.optim.Optimizer):
                 except (TypeError, ValueError) as error:
                     raise ValueError(f"{label}: {error}. Load its state again, or clear it") from None
 
-            owner = self._owner
-            owner.monitor.watch(position, name, param.device, total)
-            owner.labels[position] = label
-            owner.shards.pop(position, None)
-            if shard := _shards.shard_of(param, label):
-                owner.shards[position] = shard
+            self._owner.watch(position, name, param.device, _shards.shard_of(param, label), total)
+            if old and (before is None or before.state is not old):  # reports go on counting from a loaded step
+                self._owner.monitor.steps = max(self._owner.monitor.steps, int(self.state[param]["step"]))
             names = tuple(spec.name for spec in specs)
             self._settled[id(param)] = _Settled(
                 self.state[param], layout, param.dtype, position, names, _shards.is_dtensor(param)
@@ -190,6 +197,7 @@ class Optimizer(torch.optim.Optimizer):
         positions: list[int],
     ) -> None:
         """Fills the lists for the op. torch.compile runs a method of this name instead of tracing it."""
+        self._opt_called = True  # for schedulers; torch.compile would drop the assignment from traced code
         for position, param in enumerate(group["params"], first):
             grad = param.grad
             if grad is None:
@@ -207,8 +215,9 @@ class Optimizer(torch.optim.Optimizer):
                     f"{self._owner.labels[position]}: the state lacks {error}. Load it again, or clear it"
                 ) from None
             if distributed:
-                grad = _shards.local_grad(param, self._owner.labels[position])
-                param, tensors = _shards.local(param), [_shards.local(tensor) for tensor in tensors]
+                local_grad = _shards.local_grad(param, self._owner.labels[position])
+                if not torch.compiler.is_compiling():  # a graph would keep this step's local gradient for ever
+                    param, grad, tensors = _shards.local(param), local_grad, [_shards.local(t) for t in tensors]
             params.append(param)
             grads.append(grad)
             state += tensors
@@ -226,16 +235,25 @@ class Optimizer(torch.optim.Optimizer):
         first = 0
         for index, group in enumerate(self.param_groups):
             values += self._option_values(group)
-            storage += settings.storage_of(group)
+            layout = (*settings.storage_of(group), *self._variant(group))
+            if torch.compiler.is_compiling():  # _init_group is traced after all, unless these are constants
+                layout = tuple(operator.index(entry) for entry in layout)
+            storage += layout[:3]
             own: tuple[list[Any], ...] = ([], [], [], [], [], [])
-            self._init_group(group, (*settings.storage_of(group), *self._variant(group)), first, *own)
+            self._init_group(group, layout, first, *own)
             for joined, part in zip(lists, own, strict=True):
                 joined.extend(part)
             groups += [index] * len(own[0])
             first += len(group["params"])
 
         params, grads, state, state_sizes, keys, positions = lists
+        if torch.compiler.is_compiling():
+            params, grads, state = ([_shards.local(tensor) for tensor in each] for each in (params, grads, state))
+        self._regroup(positions, groups, values, storage)
         shared = self.param_groups[0]
+        found_inf = getattr(self, "found_inf", None)
+        if isinstance(found_inf, int):  # what GradScaler passes when there are no gradients
+            found_inf = torch.tensor(float(found_inf))
         torch.ops.leanstep.step(
             self._rule,
             params,
@@ -245,10 +263,10 @@ class Optimizer(torch.optim.Optimizer):
             groups,
             keys,
             positions,
-            *pack_options(values, len(self.param_groups)),
+            *pack_options(values, len(storage) // 3),
             storage,
             getattr(self, "grad_scale", None),
-            getattr(self, "found_inf", None),
+            found_inf,
             shared["max_grad_norm"],
             shared["nonfinite"],
             shared["nonfinite_patience"],
@@ -268,9 +286,15 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._opt_called = True
-        with torch.no_grad():
-            self._call_op()
+        try:
+            with torch.no_grad():
+                self._call_op()
+        except Exception:
+            # GradScaler removes these only after a step that returns. Left behind, they would spoil every later one.
+            if "found_inf" in self.__dict__:
+                del self.__dict__["found_inf"]
+                self.__dict__.pop("grad_scale", None)
+            raise
         return loss
 
     # A scheduler would otherwise wrap step() to set _opt_called, in a way that torch.compile cannot trace.
@@ -293,6 +317,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads leanstep's, torch's, transformers' or bitsandbytes' state, or raises CheckpointError."""
         checkpoint.load(self, state_dict)
+        self._owner.monitor.restart()
 
 
 def _name_in(group: Group, index: int) -> str | None:
