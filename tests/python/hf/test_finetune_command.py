@@ -118,7 +118,7 @@ def test_divergence_at_the_last_step_is_not_scored(finetune):
     ("flags", "cause"),
     [
         (("--optim_args", "nonfinite=raise"), "classifier.bias"),
-        (("--optim", "adamw_torch", "--max_steps", 1), "NaN or infinity is in 1 weight tensors, first classifier.bias"),
+        (("--optim", "adamw_torch", "--max_steps", 1), "classifier.bias holds NaN or infinity"),
     ],
 )
 def test_a_nan_gradient_stops_the_run_and_names_the_parameter(finetune, monkeypatch, flags, cause):

@@ -71,7 +71,7 @@ def test_trains_as_trainers_own_optimizer_does(arguments, name, trainers_own, ex
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_flag_changes_the_weights_or_is_refused(arguments, name):
     def weights(flags):
-        args = arguments(**flags)
+        args = arguments(max_steps=3, **flags)
         return train(args, leanstep.hf.optimizer(args, name))
 
     flags = FLAGS[name]

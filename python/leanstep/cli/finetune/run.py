@@ -45,7 +45,8 @@ def finetune(settings: Settings) -> None:
         trainer.close_progress()
         steps = trainer.state.global_step
         remedy = "Try a lower --learning_rate" + (", or bf16" if args.fp16 or settings.dtype == "float16" else "")
-        cause = f"training stopped after step {steps}: {str(error).rstrip('.')}. {remedy}. No score is reported."
+        reason = f"{error}. {remedy}." if isinstance(error, DivergedError) else error  # the other has its own remedy
+        cause = f"training stopped with {steps} of {trainer.state.max_steps} steps done, so there is no score: {reason}"
         _save(trainer, results_file, {"optim": settings.optim, "steps": steps, "error": cause})
         raise RunFailedError(cause) from None
 

@@ -83,7 +83,7 @@ class GuardedTrainer(Trainer):
 
     def _damaged_weights(self) -> str | None:
         names = [name for name, weight in self.named_weights() if not weight.isfinite().all()]
-        return f"NaN or infinity is in {len(names)} weight tensors, first {names[0]}" if names else None
+        return f"{names[0]} holds NaN or infinity (damaged tensors: {len(names)})" if names else None
 
     def _cause(self) -> str:
         if damaged := self._damaged_weights():
