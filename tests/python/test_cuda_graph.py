@@ -1,0 +1,192 @@
+"""A step captured in a CUDA graph. All but the last tests need a real GPU."""
+
+import math
+import warnings
+
+import pytest
+import torch
+
+import leanstep
+from leanstep._step import op
+from leanstep._step.capture import check_capture
+from support.cases import BY_ID, every_case
+from support.runs import assert_identical, make_params, noise, params_of, run, snapshot
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.filterwarnings("error:lr is frozen")
+ADAMW = BY_ID["adamw"]
+
+
+def warmed_up(case, dtype=torch.float32, **options):
+    """One step in, with a tensor lr, so that the state and the gradients exist and the kernels are loaded."""
+    options = {"lr": torch.tensor(case.options["lr"], device="cuda"), **options}
+    return run(case.build(make_params(device="cuda", dtype=dtype), **options), 1)
+
+
+def capture(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph
+
+
+def capture_refusal(opt, message):
+    """The error is caught inside the capture, which then ends normally and is not empty."""
+    marker = torch.zeros((), device="cuda")
+
+    def attempt():
+        marker.add_(1)
+        with pytest.raises(ValueError, match=message):
+            opt.step()
+
+    capture(attempt)
+
+
+def refill_grads(opt, step):
+    """In place: a graph reads the gradients where they were when it was captured."""
+    for i, p in enumerate(params_of(opt)):
+        p.grad.copy_(noise(p.shape, 100 * step + i, 0.01))
+
+
+@needs_gpu
+@every_case
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dtype": torch.bfloat16, "max_grad_norm": 0.5, "nonfinite": "skip_step"}],
+    ids=["fp32", "bf16-clipped"],
+)
+def test_replays_with_a_new_lr_equal_eager_steps(case, options):
+    graphed, eager = warmed_up(case, **options), warmed_up(case, **options)
+    graph = capture(graphed.step)
+    assert_identical(snapshot(graphed), snapshot(eager), "capturing is not a step")
+    for step, factor in enumerate([1.0, 0.5, 0.0, 2.0, 0.1, 1.0, 0.3]):
+        for opt in (graphed, eager):
+            opt.param_groups[0]["lr"].fill_(factor * case.options["lr"])
+            refill_grads(opt, step)
+        graph.replay()
+        eager.step()
+        assert_identical(snapshot(graphed), snapshot(eager), f"after replay {step}")
+    assert_identical(snapshot(run(graphed, 2, start=20)), snapshot(run(eager, 2, start=20)), "eager steps afterwards")
+
+
+@needs_gpu
+@pytest.mark.parametrize("lr_dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_scheduler_drives_a_captured_training_step(lr_dtype):
+    def train(graphed):
+        opt = ADAMW.build(params := make_params(device="cuda"), lr=torch.tensor(1e-2, dtype=lr_dtype, device="cuda"))
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
+
+        def iteration():
+            opt.zero_grad()
+            sum(p.square().sum() for p in params).backward()
+            opt.step()
+
+        side = torch.cuda.Stream()  # torch asks that backward() be warmed up away from the default stream
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            iteration()
+        torch.cuda.current_stream().wait_stream(side)
+        step = capture(iteration).replay if graphed else iteration
+        for _ in range(4):
+            scheduler.step()
+            step()
+        assert float(opt.param_groups[0]["lr"]) == pytest.approx(1e-2 / 16, rel=0.01)
+        return snapshot(opt)
+
+    assert_identical(train(graphed=True), train(graphed=False))
+
+
+@needs_gpu
+def test_adafactors_relative_schedule_advances_in_replays():
+    graphed, eager = (
+        run(leanstep.Adafactor.relative(make_params(device="cuda"), warmup_init=True), 1) for _ in range(2)
+    )
+    graph = capture(graphed.step)
+    for _ in range(3):
+        graph.replay()
+        eager.step()
+    assert_identical(snapshot(graphed), snapshot(eager))
+    assert graphed.step_sizes() == pytest.approx([4e-6])
+
+
+@needs_gpu
+def test_health_counts_what_a_replay_skipped():
+    opt = warmed_up(ADAMW)
+    graph = capture(opt.step)
+    weight = params_of(opt)[1]
+    before = weight[7].item()
+    weight.grad[7] = math.nan
+    graph.replay()
+    assert weight[7].item() == before
+    assert opt.health() == {1: leanstep.Health(skipped_values=1, skipped_steps=0, first_bad_step=2)}
+
+
+@needs_gpu
+def test_a_float_lr_is_captured_with_a_warning():
+    graphed, eager = warmed_up(ADAMW, lr=1e-3), warmed_up(ADAMW, lr=1e-3)
+    with pytest.warns(UserWarning, match="lr is frozen at 0.001"):
+        graph = capture(graphed.step)
+    graphed.param_groups[0]["lr"] = 1.0
+    graph.replay()
+    eager.step()
+    assert_identical(snapshot(graphed), snapshot(eager))
+
+
+@needs_gpu
+def test_a_first_step_cannot_be_captured():
+    opt = ADAMW.build(params := make_params(device="cuda"))
+    for p in params:
+        p.grad = torch.ones_like(p)
+    capture_refusal(opt, "Run one step before capturing")
+    assert not opt.state
+
+
+@needs_gpu
+def test_a_step_that_would_wait_cannot_be_captured():
+    capture_refusal(warmed_up(ADAMW, nonfinite="raise"), "skip_step")
+
+
+@needs_gpu
+def test_parameters_that_a_replay_would_leave_out_are_refused():
+    opt = run(ADAMW.build([*make_params(device="cuda"), *make_params()]), 1)
+    before = snapshot(opt)
+    capture_refusal(opt, "parameters on cpu")
+    assert_identical(snapshot(opt), before)
+
+
+# The checks themselves, with a stand-in for the capture.
+
+
+@pytest.fixture
+def _first_gpu_is_current(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+
+
+@pytest.mark.usefixtures("_first_gpu_is_current")
+@pytest.mark.parametrize(("nonfinite", "message"), [("raise", "skip_step"), ("skip_element", "parameters on cpu")])
+def test_a_refused_capture_changes_nothing(monkeypatch, nonfinite, message):
+    opt = run(ADAMW.build(make_params(), nonfinite=nonfinite), 1)
+    before = snapshot(opt)
+    monkeypatch.setattr(op, "is_capturing", lambda device: True)
+    with pytest.raises(ValueError, match=message):
+        opt.step()
+    assert_identical(snapshot(opt), before)
+
+
+@pytest.mark.usefixtures("_first_gpu_is_current")
+@pytest.mark.parametrize(
+    ("build", "frozen"),
+    [
+        (leanstep.AdamW, True),
+        (lambda params: leanstep.SGD(params, torch.tensor(0.1)), True),
+        (leanstep.Adafactor.for_t5, True),
+        (leanstep.Adafactor.relative, False),
+    ],
+    ids=["float", "cpu-tensor", "adafactor-fixed", "adafactor-relative"],
+)
+def test_which_step_sizes_a_graph_freezes(build, frozen):
+    opt = build(make_params())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        check_capture(opt._rule, [opt._option_values(opt.param_groups[0])], {torch.device("cuda", 0)}, "skip_step")
+    assert ["lr is frozen" in str(warning.message) for warning in caught] == [True] * frozen

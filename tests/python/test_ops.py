@@ -1,0 +1,84 @@
+"""The registered ops against torch.library.opcheck: schema, fake kernel, and tracing with dynamic shapes."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import leanstep
+from support.cases import every_case, over
+from support.runs import assert_identical, make_params, noise, params_of, run, set_grads, snapshot
+
+STEP = torch.ops.leanstep.step.default
+FORMATS = ["signed8", "signed16", "square8", "square16", "ratio8"]
+SHAPES = ((16, 300), (5,))
+
+
+class Intercept(TorchDispatchMode):
+    """Keeps the arguments of leanstep::step instead of running it."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not STEP:
+            return func(*args, **(kwargs or {}))
+        self.arguments = {schema.name: value for schema, value in zip(func._schema.arguments, args, strict=True)}
+        return None
+
+
+def next_arguments(opt):
+    """What the optimizer would pass to the op for its next step."""
+    set_grads(params_of(opt), 7)
+    with Intercept() as intercepted:
+        opt.step()
+    arguments = intercepted.arguments
+    return {**arguments, "params": [p.detach() for p in arguments["params"]]}
+
+
+def opcheck(op, arguments, **options):
+    results = torch.library.opcheck(op, tuple(arguments), **options)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_these_are_all_the_ops():
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("leanstep::")}
+    assert names == {"leanstep::step", "leanstep::quantize", "leanstep::dequantize"}
+
+
+@every_case
+def test_step_writes_only_what_its_schema_declares(case, device):
+    opt = run(case.build(make_params(SHAPES, device)), 1)
+    opcheck(STEP, next_arguments(opt).values(), test_utils=("test_schema", "test_faketensor"))
+
+
+@over(["adamw", "adafactor-momentum"])
+@pytest.mark.parametrize("optional_arguments", [False, True])
+def test_step(case, device, optional_arguments):
+    if optional_arguments:
+        options = {"lr": torch.tensor(1e-3, device=device), "max_grad_norm": 0.1, "master_bits": 24}
+        opt = run(case.build(make_params(SHAPES, device, torch.bfloat16), nonfinite="skip_step", **options), 1)
+        opt.grad_scale, opt.found_inf = torch.tensor(2.0, device=device), torch.tensor(0.0, device=device)
+    else:
+        opt = run(case.build(make_params(SHAPES, device)), 1)
+    opcheck(STEP, next_arguments(opt).values())
+
+
+def test_step_needs_no_optimizer(device):
+    opt, expected = (run(leanstep.AdamW(make_params(SHAPES, device)), 1) for _ in range(2))
+    STEP(**{**next_arguments(opt), "owner": 0})
+    assert_identical(snapshot(opt), snapshot(run(expected, 1, start=7)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("shape", "seed"), [((3, 300), None), ((700,), 5)])
+def test_quantize_and_dequantize(device, format, shape, seed):
+    values = noise(shape, 0).to(device)
+    second = values.square() + 1 if format == "ratio8" else None
+    arguments = (values.square() if format.startswith("square") else values, format, second, seed, 0)
+    opcheck(torch.ops.leanstep.quantize.default, arguments)
+    opcheck(torch.ops.leanstep.dequantize.default, (*torch.ops.leanstep.quantize(*arguments), second))
+
+
+def test_quantize_and_dequantize_with_other_strides(device):
+    transposed = noise((300, 16), 0).to(device).t()
+    opcheck(torch.ops.leanstep.quantize.default, (transposed, "signed8", None, None, 0))
+    weight = torch.nn.Parameter(noise((16, 32, 3, 3), 0).to(device, memory_format=torch.channels_last))
+    state = run(leanstep.Lion([weight]), 1).state[weight]
+    opcheck(torch.ops.leanstep.dequantize.default, (state["exp_avg"], state["exp_avg_header"], None))
