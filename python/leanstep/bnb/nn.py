@@ -1,0 +1,68 @@
+"""Embeddings whose optimizer state stays in 32 bits under the classes of ``leanstep.bnb.optim``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from leanstep.bnb._manager import GlobalOptimManager
+
+__all__ = ["Embedding", "StableEmbedding"]
+
+
+class Embedding(torch.nn.Embedding):
+    """``torch.nn.Embedding`` with Xavier initialisation and 32-bit optimizer state."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        lookup = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+        super().__init__(num_embeddings, embedding_dim, *lookup, _weight, device=device, dtype=dtype)
+        self._add_layers(device)
+        self._ask_for_32_bits()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._ask_for_32_bits()
+
+    def _add_layers(self, device: torch.device | str | None) -> None:
+        pass
+
+    def _ask_for_32_bits(self) -> None:
+        GlobalOptimManager.get_instance().register_module_override(self, "weight", {"optim_bits": 32})
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.xavier_uniform_(self.weight)
+        self._fill_padding_idx_with_zero()
+
+
+class StableEmbedding(Embedding):
+    """An :class:`Embedding` followed by a LayerNorm, which runs in its own precision whatever the table's."""
+
+    def _add_layers(self, device: torch.device | str | None) -> None:
+        self.norm = torch.nn.LayerNorm(self.embedding_dim, device=device)
+
+    def forward(self, input: Tensor) -> Tensor:
+        normalized: Tensor = self.norm(super().forward(input).to(self.norm.weight.dtype))
+        return normalized.to(self.weight.dtype)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise AttributeError(
+            f"leanstep.bnb.nn has no {name}, only Embedding and StableEmbedding. leanstep does not quantize weights: "
+            "import such layers from bitsandbytes itself"
+        )
