@@ -1,0 +1,81 @@
+"""Bytes of state, and the absence of temporaries the size of a parameter."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import leanstep
+from support.cases import every_case
+from support.runs import make_params, run
+from support.shapes import ROBERTA_BASE
+
+
+def held_bytes(opt):
+    tensors = [value for state in opt.state.values() for value in state.values() if isinstance(value, torch.Tensor)]
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+def test_adamw_holds_at_most_208_bytes_a_parameter_on_roberta_base(device, report):
+    params = [torch.zeros(shape, device=device) for shape in ROBERTA_BASE]
+    ones = torch.ones(max(p.numel() for p in params), device=device)
+    for p in params:
+        p.grad = ones[: p.numel()].view(p.shape)
+    opt = leanstep.AdamW(params)
+    opt.step()
+    count = sum(p.numel() for p in params)
+    report("bytes a parameter", f"{opt.state_bytes() / count:.4f}")
+    assert count == 124_645_632
+    assert opt.state_bytes() == pytest.approx(held_bytes(opt), rel=1e-4)
+    assert 2 < opt.state_bytes() / count <= 2.08
+
+
+@every_case
+def test_state_bytes_counts_what_is_held(case, device):
+    opt = case.build(make_params([(512, 1024)], device))
+    assert run(opt, 1).state_bytes() == pytest.approx(held_bytes(opt), abs=256)
+    assert case.state_bytes <= opt.state_bytes() / (512 * 1024) <= 1.05 * case.state_bytes + 0.02
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text()).group(1))
+
+
+def peak_growth(action, device):
+    """How far memory in use rose during `action`. On the CPU this is the process's, so it sees C++ allocations too."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        action()
+        return torch.cuda.max_memory_allocated() - before
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # else a temporary could hide in freed memory that is still resident
+        Path("/proc/self/clear_refs").write_text("5")  # sets the peak back to the present size
+    except (AttributeError, OSError):
+        pytest.skip("needs glibc, and a system that can reset a process's peak memory")
+    before = resident("VmRSS")
+    action()
+    return resident("VmHWM") - before
+
+
+@pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def large(request, device):
+    p = torch.full((4096, 2048), 0.1, device=device, dtype=request.param)
+    p.grad = torch.full_like(p, 0.01)
+    return p
+
+
+def test_the_measurement_sees_a_temporary(large, device):
+    assert peak_growth(large.clone, device) > 0.9 * large.nbytes
+    assert peak_growth(torch.optim.AdamW([large]).step, device) > 2.9 * large.nbytes
+
+
+@every_case
+def test_no_temporary_the_size_of_a_parameter(case, large, device):
+    run(case.build(make_params(device=device, dtype=large.dtype), max_grad_norm=1.0), 1)  # pages the code in
+    opt = case.build([large], max_grad_norm=1.0)
+    first = peak_growth(opt.step, device) - opt.state_bytes()
+    later = peak_growth(opt.step, device)
+    assert max(first, later) < large.numel() / 2  # half a byte an element
