@@ -5,7 +5,8 @@ from types import ModuleType
 
 from leanstep import _native
 from leanstep._step.monitor import Health
-from leanstep.errors import CheckpointError, NonFiniteError, NonFiniteWarning
+from leanstep.audit import Audit, AuditReport
+from leanstep.errors import AuditWarning, CheckpointError, NonFiniteError, NonFiniteWarning
 from leanstep.optim import LAMB, LARS, SGD, Adafactor, Adagrad, Adam, AdamW, AdEMAMix, Lion, Optimizer, RMSprop
 from leanstep.quantization import dequantize, quantize
 
@@ -20,6 +21,9 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Audit",
+    "AuditReport",
+    "AuditWarning",
     "CheckpointError",
     "Health",
     "Lion",

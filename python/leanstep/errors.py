@@ -11,3 +11,7 @@ class NonFiniteWarning(RuntimeWarning):
 
 class CheckpointError(ValueError):
     """A state dict cannot be loaded. The optimizer is as it was."""
+
+
+class AuditWarning(RuntimeWarning):
+    """The steps that an ``Audit`` follows have left its limits."""

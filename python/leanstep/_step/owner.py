@@ -4,17 +4,37 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
 
 from leanstep._shards import Shard
-from leanstep._step.monitor import Monitor
+from leanstep._step.monitor import Monitor, label_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _handles = itertools.count(1)
 _owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+
+
+class Conditions(NamedTuple):
+    """What a step knew besides its parameters and options."""
+
+    grad_scale: Tensor | None
+    found_inf: Tensor | None
+    summary: Tensor | None  # of all the gradients, if they were scanned: the sum of squares, and the non-finite count
+
+
+class Observer(Protocol):
+    """Sees each step that passes its checks."""
+
+    def before_step(self, tensors: Mapping[int, tuple[Tensor, Tensor]]) -> None:
+        """Takes this rank's weight and gradient of each parameter that is about to step, by position."""
+
+    def after_step(self, conditions: Conditions) -> None: ...
 
 
 class Owner:
@@ -26,6 +46,7 @@ class Owner:
         self.monitor = Monitor()
         self.labels: dict[int, str] = {}  # by position
         self.shards: dict[int, Shard] = {}
+        self.observers: list[Observer] = []
         self._after_step = weakref.WeakMethod(after_step)  # an optimizer's memory must not wait for the collector
         _owners[self.handle] = self
 
@@ -34,6 +55,22 @@ class Owner:
         if handle not in _owners:
             raise ValueError(f"owner={handle} is not the handle of a living optimizer. Pass 0 for none")
         return _owners[handle]
+
+    def watch(self, position: int, name: str | None, device: torch.device, shard: Shard | None, total: int) -> None:
+        """Registers one of the optimizer's ``total`` parameters."""
+        label = label_of(position, name)
+        if shard and self.process_group is not None:
+            ranks_of = torch.distributed.get_process_group_ranks
+            if len(set(ranks_of(shard.group)) & set(ranks_of(self.process_group))) > 1:
+                raise ValueError(
+                    f"{label} is sharded over ranks of process_group, so norms would count it more than once. Leave "
+                    "process_group out: it is for ranks that hold different parameters, and DTensors bring their own"
+                )
+        self.monitor.watch(position, name, device, total)
+        self.labels[position] = label
+        self.shards.pop(position, None)
+        if shard:
+            self.shards[position] = shard
 
     def after_step(self) -> None:
         if (method := self._after_step()) is not None:

@@ -1,0 +1,175 @@
+"""The sampled weights of one device: gathering them, stepping their exact moments, and comparing the two steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from leanstep._shards import local
+from leanstep._step.owner import Conditions
+from leanstep.audit.rules import Rule
+
+if TYPE_CHECKING:
+    from leanstep.optim.base import Optimizer
+
+# What is added up for each tensor, with a the actual step and e the exact one.
+SUMS = ("gap²", "e²", "a·sign(e)", "|e|", "the variance that rounding gives a")
+
+
+@dataclass
+class Row:
+    """One sampled tensor."""
+
+    position: int
+    group: int
+    param: Tensor
+    elements: int  # on this rank
+    state: Mapping[str, Any] | None = None  # the optimizer's, as last seen; loading replaces it
+    names: set[str] = field(default_factory=set)  # of the entries in that state that are moments
+
+
+def _upload(values: Any, device: torch.device) -> Tensor:
+    table = torch.tensor(values, dtype=torch.float64, device="cpu")
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+
+
+def _on(value: Tensor, device: torch.device) -> Tensor:
+    """A few numbers as float64. Going to a GPU does not wait for it."""
+    return _upload(value.tolist(), device) if value.is_cpu and device.type == "cuda" else value.to(device).double()
+
+
+def _binade(size: Tensor) -> Tensor:
+    """The power of two at or below each float64 size."""
+    return (size.view(torch.int64) & 0x7FF0_0000_0000_0000).view(torch.float64)
+
+
+class Sample:
+    """Every matrix here has a row for each tensor and a column for each of its sampled elements."""
+
+    def __init__(self, rule: Rule, rows: list[Row], width: int, device: torch.device, rng: torch.Generator) -> None:
+        self.rows, self.device, self._rule = rows, device, rule
+        # One element from each of `width` equal stretches. In a smaller tensor some stretches are empty.
+        edges = torch.stack([torch.arange(width + 1, device="cpu") * row.elements // width for row in rows])
+        lengths = edges.diff()
+        offsets = torch.randint(2**62, lengths.shape, generator=rng, device="cpu") % lengths.clamp(min=1)
+        self._indices = list((edges[:, :-1] + offsets).to(device))
+        self._distinct = (lengths > 0).to(device)
+        self._zeros = torch.zeros(lengths.shape, dtype=torch.float64, device=device)
+        self._moments = {name: self._zeros.clone() for name in rule.moments}
+        self._steps = torch.zeros(len(rows), 1, dtype=torch.float64, device=device)
+        self.sums = torch.zeros(len(SUMS), len(rows), dtype=torch.float64, device=device)
+        self._weights: list[Tensor | None] = []
+        self._residuals: list[Tensor | None] = []
+        self._columns: dict[str, Tensor] = {}
+        self._before = self._grads = self._zeros
+
+    def before_step(self, optimizer: Optimizer, tensors: Mapping[int, tuple[Tensor, Tensor]]) -> None:
+        pairs = [tensors.get(row.position) for row in self.rows]
+        for i, row in enumerate(self.rows):
+            if pairs[i] and row.state is not optimizer.state[row.param]:
+                self._join(i, optimizer)
+        self._weights = [pair and pair[0] for pair in pairs]
+        stored = [row.state.get("residual") if row.state and row.position in tensors else None for row in self.rows]
+        self._residuals = [None if residual is None else local(residual) for residual in stored]
+        self._columns = self._read_options(optimizer)
+        self._grads = self._gather([pair and pair[1] for pair in pairs])
+        self._before = self._read_weights()
+
+    def _join(self, i: int, optimizer: Optimizer) -> None:
+        """Meets a state that is new, loaded or converted. Only here is a GPU waited for, or any state copied."""
+        row = self.rows[i]
+        state = optimizer.state[row.param]
+        step, names = int(state["step"]), state.keys() & {*self._rule.moments, "variance"}
+        same_run = row.state is not None and names == row.names and step == int(self._steps[i])
+        row.state, row.names = state, names
+        if same_run:  # saved and loaded, or given other bits: the exact moments go on, and show what that has lost
+            return
+        found = optimizer.moments(row.param) if step else {}
+        sampled = {name: moment.take(self._indices[i]).double() for name, moment in found.items()}
+        if "variance" in sampled:
+            sampled["square_avg"] = sampled["variance"] + sampled["grad_avg"] ** 2
+        self._steps[i] = step
+        for name, moment in self._moments.items():
+            moment[i] = sampled.get(name, 0.0)
+
+    def _read_options(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """A column for each option, and for each fact about the rows' weights."""
+        groups = {
+            index: self._rule.read_options(optimizer.param_groups[index]) for index in {r.group for r in self.rows}
+        }
+        on_host = {
+            index: [0.0 if isinstance(value, Tensor) and value.is_cuda else float(value) for value in values]
+            for index, values in groups.items()
+        }
+        lines = []
+        for row, weight, residual in zip(self.rows, self._weights, self._residuals, strict=True):
+            kind = torch.finfo(row.param.dtype)
+            fraction = 1 if residual is None else 256.0 ** -residual.element_size()
+            lines.append([*on_host[row.group], weight is not None, kind.eps, kind.tiny, kind.max, fraction])
+        table = _upload(lines, self.device)
+        for index, values in groups.items():
+            for column, value in enumerate(values):
+                if isinstance(value, Tensor) and value.is_cuda:
+                    own = [
+                        i for i, row in enumerate(self.rows) if row.group == index
+                    ]  # rows are in their groups' order
+                    table[own[0] : own[-1] + 1, column] = value.reshape(())
+        names = (*self._rule.options, "stepping", "spacing", "tiny", "largest", "fraction")
+        return dict(zip(names, table.split(1, dim=1), strict=True))
+
+    def _gather(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        """``take`` counts in row-major order whatever the strides, so weights, gradients and state agree."""
+        pairs = zip(tensors, self._indices, strict=True)
+        return torch.stack([self._zeros[0] if tensor is None else tensor.take(at) for tensor, at in pairs]).double()
+
+    def _last_place(self, size: Tensor) -> Tensor:
+        return _binade(size).maximum(self._columns["tiny"]) * self._columns["spacing"]
+
+    def _read_weights(self) -> Tensor:
+        weights = self._gather(self._weights)
+        if all(residual is None for residual in self._residuals):
+            return weights
+        # A residual is a signed share of the gap to the next magnitude, which is narrower just below a power of two.
+        share, size = self._gather(self._residuals) * self._columns["fraction"], weights.abs()
+        return (size + share * self._last_place(size * (1 + share * 2.0**-20))).copysign(weights)
+
+    def _gain(self, conditions: Conditions, shared: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        """What each row's gradients are multiplied by, and whether the row steps."""
+        scale, found_inf, summary = (None if value is None else _on(value, self.device) for value in conditions)
+        gain, stepping = 1 - 2 * self._columns["maximize"], self._columns["stepping"] != 0
+        if scale is not None:
+            gain = gain / scale
+        if found_inf is not None:
+            stepping = stepping & (found_inf == 0)
+        if summary is not None and shared["max_grad_norm"] is not None:
+            gain = gain * (shared["max_grad_norm"] / (summary[0].sqrt() * gain.abs())).clamp(max=1)
+        if summary is not None and shared["nonfinite"] != "skip_element":
+            stepping = stepping & (summary[1] == 0)
+        return gain, stepping
+
+    def after_step(self, conditions: Conditions, shared: Mapping[str, Any]) -> None:
+        before, after, columns = self._before, self._read_weights(), self._columns
+        self._weights, self._residuals = [], []
+        gain, stepping = self._gain(conditions, shared)
+        self._steps = self._steps + stepping
+        grads, moments = self._grads * gain, dict(self._moments)
+        # Rounded as torch.optim would round it: a step far below an fp32 weight's last place is lost there too.
+        target = (before + self._rule.step(before, grads, self._steps, moments, columns)).float().double()
+        size = target.abs()
+        sound = stepping & (size <= columns["largest"]) & (grads.abs() < math.inf)
+        self._moments = {name: torch.where(sound, moments[name], old) for name, old in self._moments.items()}
+
+        counted = self._distinct & (before.abs() < math.inf)
+        exact = torch.where(sound & counted, target - before, 0.0)
+        actual = torch.where(counted, after - before, 0.0)
+        # Storing a weight moves it by up to one place, without bias. That much of a gap proves nothing.
+        place = torch.where(sound & counted, self._last_place(size) * columns["fraction"], 0.0)
+        gap = ((actual - exact).abs() - place).clamp(min=0)
+        length = exact.abs()
+        variance = place * torch.minimum(length + actual.abs(), place)
+        self.sums = self.sums + torch.stack([gap * gap, exact * exact, actual * exact.sign(), length, variance]).sum(2)
