@@ -1,0 +1,139 @@
+#include "emulator.h"
+
+#include <sanitizer/asan_interface.h>
+
+#include <cstring>
+#include <set>
+#include <utility>
+
+#include "leanstep/errors.h"
+#include "runtime_calls.h"
+
+// Newer compilers turn this check on, and it makes every call in a kernel allocate.
+extern "C" __attribute__((visibility("default"))) const char* __asan_default_options() {  // NOLINT
+  return "detect_stack_use_after_return=0";
+}
+
+namespace leanstep::simt {
+namespace {
+
+constexpr int kCapabilities[kMissingDevice] = {80, 86, 90, 75, 120};
+
+Emulator* emulator = nullptr;
+std::set<const Buffer*> buffers;
+thread_local int selected_device = 0;
+
+void require_ordinal(int device) {
+  if (device < 0 || device >= kMissingDevice) throw DeviceError("invalid device ordinal");
+}
+
+void run_group(cuda::Kernel kernel, const cuda::Batch& batch, unsigned group, Order order) {
+  using Call = std::pair<cuda::Kernel, const cuda::Batch*>;
+  const Call call{kernel, &batch};
+  const auto body = [](const void* argument) {
+    const auto* own = static_cast<const Call*>(argument);
+    own->first(*own->second);
+  };
+  blockIdx.x = group;
+  // The kernels have no barrier, so warps can run one after another.
+  for (unsigned turn = 0; turn < cuda::kWarpsPerGroup; ++turn) {
+    run_warp(body, &call, kLanes * in_order(order, turn, cuda::kWarpsPerGroup), order);
+  }
+}
+
+template <int... kPart>
+cuda::Kernel find_in_parts(std::uint32_t number, std::integer_sequence<int, kPart...> /*parts*/) {
+  for (const cuda::Kernel kernel : {cuda::find_kernel<kPart>(number)...}) {
+    if (kernel != nullptr) return kernel;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Emulator::Emulator(Order own_order, Mode own_mode) : order(own_order), mode(own_mode) { emulator = this; }
+
+Emulator::~Emulator() {
+  emulator = nullptr;
+  selected_device = 0;
+}
+
+Buffer::Buffer(Device device, std::size_t bytes) : device_(device), size_(bytes), data_(new unsigned char[bytes]) {
+  std::memset(data_, 0xff, size_);
+  buffers.insert(this);
+  set_accessible(false);
+}
+
+Buffer::~Buffer() {
+  set_accessible(true);
+  buffers.erase(this);
+  delete[] data_;
+}
+
+void Buffer::set_accessible(bool accessible) const {
+  if (device_.type != Device::Type::kCuda) return;
+  (accessible ? __asan_unpoison_memory_region : __asan_poison_memory_region)(data_, size_);
+}
+
+Bytes Buffer::read() const {
+  set_accessible(true);
+  Bytes bytes(data_, data_ + size_);
+  set_accessible(false);
+  return bytes;
+}
+
+void Buffer::write(const void* bytes) {
+  if (size_ == 0) return;
+  set_accessible(true);
+  std::memcpy(data_, bytes, size_);
+  set_accessible(false);
+}
+
+void DeviceAccess::set(bool accessible) const {
+  for (const Buffer* buffer : buffers) {
+    if (buffer->device_ == device_) buffer->set_accessible(accessible);
+  }
+}
+
+cuda::Kernel kernel_numbered(std::uint32_t number) {
+  return find_in_parts(number, std::make_integer_sequence<int, cuda::kParts>{});
+}
+
+}  // namespace leanstep::simt
+
+namespace leanstep::cuda {
+
+int current_device() { return simt::selected_device; }
+
+void set_device(int device) {
+  simt::require_ordinal(device);
+  simt::selected_device = device;
+}
+
+void restore_device(int device) noexcept { simt::selected_device = device; }
+
+int compute_capability(int device) {
+  simt::require_ordinal(device);
+  return simt::kCapabilities[device];
+}
+
+std::string why_not_runnable(Kernel /*kernel*/) {
+  return current_device() == simt::kDeviceWithoutCode ? "no kernel image is available" : "";
+}
+
+void enqueue(Kernel kernel, unsigned groups, const Batch& batch, void* stream) {
+  using Mode = simt::Emulator::Mode;
+  simt::Emulator& emulator = *simt::emulator;
+  if (groups == 0 || groups > INT32_MAX) throw DeviceError("invalid configuration argument");
+  if (emulator.mode == Mode::kRefuse) throw DeviceError("the launch was refused");
+  emulator.launches.push_back({kernel, groups, batch.count, current_device(), stream});
+  if (emulator.mode == Mode::kRecord) return;
+
+  const simt::DeviceAccess access(Device::cuda(current_device()));
+  if (emulator.mode == Mode::kRunLastGroup) return simt::run_group(kernel, batch, groups - 1, emulator.order);
+  for (unsigned turn = 0; turn < groups; ++turn) {
+    simt::run_group(kernel, batch, simt::in_order(emulator.order, turn, groups), emulator.order);
+  }
+}
+
+}  // namespace leanstep::cuda

@@ -1,0 +1,279 @@
+// The CUDA kernels against the CPU kernels, in both thread orders.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <set>
+
+#include "kernels/kernels.h"
+#include "training.h"
+
+namespace leanstep::simt {
+namespace {
+
+constexpr DType kF32 = DType::kFloat32;
+constexpr DType kBF16 = DType::kBFloat16;
+constexpr DType kF16 = DType::kFloat16;
+
+struct Case {
+  std::string rule;
+  std::vector<std::pair<std::string, double>> changes{};
+
+  Options options() const { return options_for(rule, changes); }
+  Match match() const {
+    return rule == "lamb" || rule == "lars" || rule == "adafactor" ? Match::kRounding : Match::kExact;
+  }
+  std::string name() const { return rule + testing::PrintToString(changes); }
+};
+
+const Case kAdamW{"adam", {{"decoupled_weight_decay", 1}}};
+const Case kMomentum{"sgd", {{"momentum", 0.9}, {"nesterov", 1}}};
+const Case kLamb{"lamb"};
+const Case kAdafactor{"adafactor", {{"beta1", 0.9}, {"relative_step", 0}}};
+
+// Betas of (0.9, 0.5) select the wide first moment.
+const Case kCases[] = {
+    kAdamW,
+    {"adam", {{"beta2", 0.5}, {"maximize", 1}}},
+    {"adam", {{"amsgrad", 1}}},
+    {"adam", {{"amsgrad", 1}, {"beta2", 0.5}}},
+    {"sgd"},
+    kMomentum,
+    {"rmsprop"},
+    {"rmsprop", {{"momentum", 0.9}}},
+    {"rmsprop", {{"centered", 1}}},
+    {"rmsprop", {{"centered", 1}, {"momentum", 0.9}}},
+    {"adagrad", {{"initial_accumulator_value", 0.1}}},
+    {"lion"},
+    {"ademamix", {{"t_alpha", 10}, {"t_beta3", 10}}},
+    {"ademamix", {{"beta2", 0.5}}},
+    kLamb,
+    {"lamb", {{"beta2", 0.5}}},
+    {"lars", {{"momentum", 0.9}, {"trust_coeff", 1}}},
+    {"adafactor"},
+    kAdafactor,
+};
+
+Snapshot convert_there_and_back(Device device, Format format, const Dims& shape, const std::optional<Noise>& dither) {
+  const auto count = static_cast<std::size_t>(shape.product());
+  const bool square = format == Format::kSquare8 || format == Format::kSquare16;
+  std::vector<float> numbers(count);
+  std::vector<float> squares(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    numbers[i] = i % 50 == 0 ? 0 : noise(1, i) * (i == 3 ? 1e8F : 1);
+    squares[i] = numbers[i] * numbers[i] * (2 + noise(2, i));
+  }
+  Buffer values(device, 4 * count);
+  Buffer second(device, 4 * count);
+  values.write(square ? squares.data() : numbers.data());
+  second.write(squares.data());
+  const Buffer codes(device, count * size_of(code_dtype(format)));
+  const Buffer header(device, 4 * header_shape(format, shape).product());
+  const Buffer decoded(device, 4 * count);
+
+  const Quantized stored{format,
+                         {codes.data(), code_dtype(format), shape, device},
+                         {header.data(), DType::kInt32, header_shape(format, shape), device}};
+  std::optional<Tensor> second_moment;
+  if (format == Format::kRatio8) second_moment = Tensor{second.data(), kF32, shape, device};
+  quantize({values.data(), kF32, shape, device}, stored, second_moment, dither);
+  dequantize(stored, {decoded.data(), kF32, shape, device}, second_moment);
+  return {{"codes", code_dtype(format), codes.read()},
+          {"header", DType::kInt32, header.read()},
+          {"decoded", kF32, decoded.read()}};
+}
+
+void expect_conversions_agree() {
+  for (const Format format :
+       {Format::kSquare8, Format::kSquare16, Format::kRatio8, Format::kSigned8, Format::kSigned16}) {
+    SCOPED_TRACE("format " + std::to_string(static_cast<int>(format)));
+    for (const Dims& shape : {Dims{3, 264}, Dims{2, 259}, Dims{2307}, Dims{0}}) {
+      for (const auto& dither : {std::optional<Noise>{}, std::optional{Noise{1, 2, 70}}}) {
+        expect_match(convert_there_and_back(Device::cuda(), format, shape, dither),
+                     convert_there_and_back(Device::cpu(), format, shape, dither), Match::kExact);
+      }
+    }
+  }
+}
+
+template <class... Kernel>
+std::vector<uint32_t> numbers_of(List<Kernel...> /*kernels*/) {
+  return {Kernel::kKey.number()...};
+}
+
+Health health_of(const Snapshot& snapshot, int parameter) {
+  return element<Health>(bytes_of(snapshot, std::to_string(parameter) + ".health"), 0);
+}
+
+class Agreement : public testing::TestWithParam<Order> {
+ protected:
+  void SetUp() override {
+    if (!cpu_has_fma()) GTEST_SKIP() << "the CPU kernels in use have no fused multiply-add";
+  }
+
+  Emulator emulator_{GetParam()};
+};
+
+INSTANTIATE_TEST_SUITE_P(BothOrders, Agreement, testing::Values(Order::kAscending, Order::kDescending),
+                         [](const auto& test) { return test.param == Order::kAscending ? "Ascending" : "Descending"; });
+
+TEST_P(Agreement, EveryKernel) {
+  // Each tensor has whole blocks and ragged ones. Adafactor factors the matrices and not the vectors.
+  const std::vector<Shape> shapes = {{{2, 264}, kF32}, {{515}, kF32}, {{2, 264}, kBF16}, {{515}, kF16}};
+  for (const Case& one : kCases) {
+    for (const int bits : {8, 32}) {
+      SCOPED_TRACE(one.name() + " with state_bits " + std::to_string(bits));
+      expect_agreement({one.options(), shapes, {bits, 0, 0}}, one.match());
+    }
+  }
+  Scenario scanned_and_copied{kAdamW.options(), {{{300}, kF32, View::kGapped}, {{300}, kF16, View::kGapped}}};
+  scanned_and_copied.skip_step_on_nonfinite = true;
+  expect_agreement(scanned_and_copied, Match::kRounding);
+  expect_conversions_agree();
+
+  std::set<cuda::Kernel> launched;
+  for (const Launch& launch : emulator_.launches) launched.insert(launch.kernel);
+  for (const uint32_t number : numbers_of(Kernels{})) {
+    EXPECT_EQ(launched.count(kernel_numbered(number)), 1U) << "no case launches kernel 0x" << std::hex << number;
+  }
+  EXPECT_EQ(launched.size(), std::size_t{Kernels::kSize});
+}
+
+TEST_P(Agreement, HalfWeightsWithResiduals) {
+  const std::vector<Shape> shapes = {
+      {{2, 264}, kBF16}, {{2, 264}, kF16}, {{301}, kBF16, View::kUnaligned}, {{301}, kF16, View::kGapped}};
+  for (const int master_bits : {0, 24, 32}) {
+    SCOPED_TRACE(master_bits);
+    expect_agreement({kAdamW.options(), shapes, {8, 0, master_bits}}, Match::kExact);
+  }
+  expect_agreement({kLamb.options(), shapes, {8, 0, 24}}, Match::kRounding);
+}
+
+TEST_P(Agreement, RaggedUnalignedAndEmptyTensors) {
+  // (3, 260) has rows that are aligned for floats and not for 16-bit weights. 8,193 spills into a second group.
+  for (const DType dtype : {kF32, kBF16}) {
+    std::vector<Shape> shapes = {{{512}, dtype, View::kUnaligned}, {{512}, dtype, View::kPlain, View::kUnaligned}};
+    for (const Dims& dims : {Dims{0}, Dims{}, Dims{1}, Dims{0, 300}, Dims{300, 0}, Dims{255}, Dims{256}, Dims{257},
+                             Dims{3, 257}, Dims{3, 260}, Dims{9, 128}, Dims{40, 7}, Dims{8193}}) {
+      shapes.push_back({dims, dtype});
+    }
+    for (const Case& one : {kAdamW, kAdafactor}) {
+      SCOPED_TRACE(one.name() + name_of(dtype));
+      expect_agreement({one.options(), shapes}, one.match(), 2);
+    }
+  }
+}
+
+TEST_P(Agreement, StridedWeightsAndGradients) {
+  const std::vector<Shape> shapes = {{{9, 260}, kF32, View::kTransposed},
+                                     {{3, 130}, kF32, View::kPlain, View::kTransposed},
+                                     {{3, 5, 31}, kBF16, View::kTransposed, View::kGapped},
+                                     {{3, 5, 31}, kF16, View::kGapped, View::kTransposed},
+                                     {{2, 256}, kF32}};
+  expect_agreement({kAdamW.options(), shapes}, Match::kExact);
+  Scenario scanned{kAdafactor.options(), shapes};
+  scanned.max_grad_norm = 1;
+  expect_agreement(scanned, Match::kRounding);
+}
+
+TEST_P(Agreement, FactoredShapes) {
+  // Several tiles down and across, a batch of large matrices, a convolution kernel, and narrow rows.
+  const std::vector<Shape> shapes = {
+      {{66, 264}, kF32}, {{2, 3, 512}, kBF16}, {{3, 20, 21}, kF32}, {{8, 5, 3, 3}, kF16}, {{130, 4}, kF32}};
+  expect_agreement({options_for("adafactor"), shapes}, Match::kRounding, 2);
+}
+
+TEST_P(Agreement, MoreTensorsThanOneBatchHolds) {
+  std::vector<Shape> shapes;
+  for (int i = 0; i < cuda::Batch::kCapacity + 3; ++i) shapes.push_back({{i == 70 ? 8200 : 1 + i % 9}});
+  expect_agreement({kMomentum.options(), shapes}, Match::kExact, 1);
+  EXPECT_EQ(emulator_.launches.front().tensors, cuda::Batch::kCapacity);
+  EXPECT_EQ(emulator_.launches.back().tensors, 3);
+}
+
+TEST_P(Agreement, StretchedBlocks) {
+  // By block: a spike, an element far below the rest, dead elements, all zeros, denormals, and overflowing squares.
+  const auto gradient = [](int step, int64_t index) {
+    const float usual = ordinary_gradient(step, index);
+    const bool chosen = index % 256 == 77;
+    switch (index / 256) {
+      case 0: return chosen && step == 2 ? 1e8F : usual;
+      case 1: return chosen ? 1e-7F : usual;
+      case 2: return index % 3 == 0 ? 0 : usual;
+      case 3: return 0.0F;
+      case 4: return usual * 2e-38F;
+      default: return chosen ? usual * 1e38F : usual;
+    }
+  };
+  for (const Case& one : {kAdamW, kMomentum, Case{"lion"}, Case{"ademamix"}, Case{"adam", {{"amsgrad", 1}}}}) {
+    SCOPED_TRACE(one.name());
+    Scenario scenario{one.options(), {{{1500}, kF32}, {{1500}, kBF16}}};
+    scenario.gradient = gradient;
+    const Snapshot after = expect_agreement(scenario, Match::kExact, 4);
+    if (one.name() != kAdamW.name()) continue;
+    const Bytes& header = bytes_of(after, "0.exp_avg_sq_header");
+    EXPECT_LT(element<int32_t>(header, 1), element<int32_t>(header, 2)) << "block 0 is not fine at the bottom";
+    EXPECT_GT(element<int32_t>(header, 4), element<int32_t>(header, 5)) << "block 1 is not fine at the top";
+  }
+}
+
+TEST_P(Agreement, ManyStepsAcrossANewDrawOfTheNoise) {
+  expect_agreement({kAdamW.options(), {{{260}, kBF16}}}, Match::kExact, 70);
+}
+
+// Three bad values at step 2, in two units.
+float spoiled_gradient(int step, int64_t index) {
+  if (step == 2 && index == 5) return NAN;
+  if (step == 2 && (index == 200 || index == 2375)) return index == 200 ? INFINITY : -INFINITY;
+  return ordinary_gradient(step, index);
+}
+
+TEST_P(Agreement, NonFiniteValuesAreSkippedAndCounted) {
+  for (const Case& one : {kAdamW, kLamb, kAdafactor}) {
+    for (const bool skip_step : {false, true}) {
+      SCOPED_TRACE(one.name() + (skip_step ? " skipping the step" : ""));
+      Scenario scenario{one.options(), {{{9, 264}, kF32}, {{300}, kF16}, {{4}, kBF16}}};
+      scenario.gradient = spoiled_gradient;
+      scenario.skip_step_on_nonfinite = skip_step;
+      const Snapshot after = expect_agreement(scenario, skip_step ? Match::kRounding : one.match());
+      EXPECT_EQ(health_of(after, 0).skipped_values, 3);
+      EXPECT_EQ(health_of(after, 0).first_bad_step, 2);
+      EXPECT_EQ(health_of(after, 1).skipped_values, 2);
+      EXPECT_EQ(health_of(after, 2).skipped_values, 0);
+      EXPECT_EQ(health_of(after, 2).skipped_steps, skip_step ? 1 : 0);
+      EXPECT_EQ(element<int64_t>(bytes_of(after, "2.step"), 0), skip_step ? 2 : 3);
+      EXPECT_EQ(element<int64_t>(bytes_of(after, "skipped"), 0), skip_step ? 9 * 264 + 300 + 4 : 5);
+    }
+  }
+}
+
+TEST_P(Agreement, Clipping) {
+  // The larger scale overflows a float's sum of squares.
+  for (const float scale : {1.0F, 1e30F}) {
+    SCOPED_TRACE(scale);
+    Scenario scenario{kMomentum.options(), {{{9, 264}, kF32}, {{300}, kBF16}}};
+    scenario.gradient = [&](int step, int64_t index) { return scale * spoiled_gradient(step, index); };
+    scenario.max_grad_norm = 10;
+    const Snapshot after = expect_agreement(scenario, Match::kRounding);
+    EXPECT_GT(element<double>(bytes_of(after, "summary"), 0), 10 * 10);
+  }
+}
+
+TEST_P(Agreement, SumsOverMoreUnitsThanLanes) {
+  Scenario scenario{options_for("sgd"), {{{34 * kUnitBlocks * kBlockSize}}}};
+  scenario.max_grad_norm = 100;
+  expect_agreement(scenario, Match::kRounding, 1);
+}
+
+TEST_P(Agreement, ScalarsInDeviceMemory) {
+  Scenario scenario{kAdamW.options(), {{{2, 264}, kF32}, {{300}, kF16}}};
+  scenario.live_options = {"lr", "beta1", "beta2", "eps", "weight_decay"};
+  scenario.gradient = [](int step, int64_t index) { return 1024 * ordinary_gradient(step, index); };
+  scenario.grad_scale = 1024;
+  scenario.overflow_step = 2;
+  const Snapshot after = expect_agreement(scenario, Match::kExact, 4);
+  EXPECT_EQ(element<int64_t>(bytes_of(after, "0.step"), 0), 3);
+  EXPECT_EQ(health_of(after, 0).skipped_steps, 1);
+}
+
+}  // namespace
+}  // namespace leanstep::simt

@@ -1,0 +1,53 @@
+// The emulator catches the faults that it is there to catch.
+#include <gtest/gtest.h>
+
+#include <memory>
+
+#include "compare.h"
+#include "faults.h"
+#include "runtime_calls.h"
+
+namespace leanstep::simt {
+namespace {
+
+// Runs one group on cuda:0, over a buffer of ones from `offset` floats on.
+Bytes run(cuda::Kernel kernel, std::size_t floats, std::size_t offset = 0, Order order = Order::kAscending,
+          Device home = Device::cuda(0)) {
+  const Emulator emulator(order);
+  Buffer buffer(home, floats * sizeof(float));
+  buffer.write(std::vector<float>(floats, 1).data());
+  const auto batch = std::make_unique<cuda::Batch>();
+  batch->works[0].weight = buffer.data() + offset * sizeof(float);
+  cuda::enqueue(kernel, 1, *batch, nullptr);
+  return buffer.read();
+}
+
+TEST(PlantedFaultDeathTest, NoneInASoundKernel) { EXPECT_EQ(element<float>(run(sum_whole_block, 256), 0), 256); }
+
+TEST(PlantedFaultDeathTest, VectorLoadPastTheEnd) {
+  EXPECT_DEATH(run(sum_whole_block, 255), "AddressSanitizer: (heap-buffer-overflow|unknown-crash)");
+}
+
+TEST(PlantedFaultDeathTest, MisalignedVectorLoad) { EXPECT_DEATH(run(sum_whole_block, 257, 1), "misaligned address"); }
+
+TEST(PlantedFaultDeathTest, MemoryOfAnotherDevice) {
+  EXPECT_DEATH(run(sum_whole_block, 256, 0, Order::kAscending, Device::cuda(1)), "use-after-poison");
+}
+
+TEST(PlantedFaultDeathTest, SignedOverflow) { EXPECT_DEATH(run(overflow_an_int, 1), "signed integer overflow"); }
+
+TEST(PlantedFaultDeathTest, CollectiveThatALaneMisses) {
+  EXPECT_DEATH(run(exit_before_collective, 1), "lane 7 exited while others wait");
+}
+
+TEST(PlantedFaultDeathTest, CollectiveAtTwoCallSites) {
+  EXPECT_DEATH(run(collectives_in_two_branches, 2), "lane 1 waits at a collective at another call site");
+}
+
+TEST(PlantedFault, RaceShowsBetweenThreadOrders) {
+  EXPECT_EQ(element<float>(run(race_on_header, 32, 0, Order::kAscending), 1), 2);
+  EXPECT_EQ(element<float>(run(race_on_header, 32, 0, Order::kDescending), 1), 1);
+}
+
+}  // namespace
+}  // namespace leanstep::simt
