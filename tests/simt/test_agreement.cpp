@@ -246,6 +246,17 @@ TEST_P(Agreement, NonFiniteValuesAreSkippedAndCounted) {
   }
 }
 
+// A loss scale of zero spoils every value, and the zeros that pad a short block too.
+TEST_P(Agreement, PaddingIsNotCountedAsSkipped) {
+  Scenario scenario{kAdamW.options(), {{{3}}, {{2, 259}, kBF16}}};
+  scenario.grad_scale = 0;
+  for (const Device device : {Device::cuda(), Device::cpu()}) {
+    const Snapshot after = Training(scenario, device).run(1).snapshot();
+    EXPECT_EQ(health_of(after, 0).skipped_values, 3);
+    EXPECT_EQ(health_of(after, 1).skipped_values, 2 * 259);
+  }
+}
+
 TEST_P(Agreement, Clipping) {
   // The larger scale overflows a float's sum of squares.
   for (const float scale : {1.0F, 1e30F}) {
