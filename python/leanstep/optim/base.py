@@ -317,7 +317,10 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads leanstep's, torch's, transformers' or bitsandbytes' state, or raises CheckpointError."""
         checkpoint.load(self, state_dict)
-        self._owner.monitor.restart()
+
+    def export_state_dict(self, layout: str = "torch") -> dict[str, Any]:
+        """A copy of the state in fp32, for ``load_state_dict`` of the optimizer that this class follows."""
+        return checkpoint.export(self, layout)
 
 
 def _name_in(group: Group, index: int) -> str | None:

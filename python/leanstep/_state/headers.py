@@ -1,0 +1,45 @@
+"""Whether headers and their codes are ones that the maps in cpp/src/maps can have written.
+
+A grid is judged at the largest code that its block uses: state before a first step has grids that are good for no more.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+_BLOCK = 256
+_OCTAVE = 1 << 23  # a positive float's bits grow by this much when it doubles
+_INFINITY = 255 * _OCTAVE
+_LARGEST_ROOT = (127 + 65) * _OCTAVE  # v saturates at 2^128
+_SMALLEST_ORIGIN = 24 * _OCTAVE
+_FINE_INTERVALS, _COARSE_INTERVALS = 222, 32
+
+
+def _largest_codes(rows: Tensor, format: str) -> Tensor:
+    """The largest magnitude in each block."""
+    if format == "square16":
+        rows = rows.int().bitwise_and_(0xFFFF)
+    whole = rows.shape[1] // _BLOCK
+    parts = [rows[:, : whole * _BLOCK].unflatten(1, (whole, _BLOCK)), rows[:, None, whole * _BLOCK :]]
+    return torch.cat([torch.maximum(p.amax(2).long(), -p.amin(2).long()) for p in parts if p.numel()], dim=1)
+
+
+def damaged_blocks(format: str, codes: Tensor, header: Tensor) -> Tensor:
+    """A mask of the shape (rows, blocks a row). ``codes`` is not empty, and is permuted into its order in memory."""
+    top = _largest_codes(codes.reshape(header.shape[0], -1), format)
+    words = header.long()
+    if format == "ratio8":
+        sound = (words[..., 0] < _INFINITY) & (header.contiguous().view(torch.float32)[..., 0] * top).isfinite()
+        usable = words[..., 0] >= _OCTAVE
+    elif format.startswith("signed"):
+        origin, spacing = words.unbind(2)
+        sound = (origin % _OCTAVE == 0) & (spacing <= _OCTAVE + 1) & (origin + top * spacing < _INFINITY)
+        usable = (origin >= _SMALLEST_ORIGIN) & (spacing > 0)
+    else:
+        low, lower, upper = words.unbind(2)
+        below_knee = torch.minimum(top - 1, torch.where(lower <= upper, _FINE_INTERVALS, _COARSE_INTERVALS))
+        highest = low + below_knee * lower + (top - 1 - below_knee) * upper
+        sound = (low < _INFINITY) & ((lower == upper) | (format == "square8"))
+        usable = (low >= _OCTAVE) & (lower > 0) & (upper > 0) & (highest <= _LARGEST_ROOT)
+    return ~(sound & (words >= 0).all(2) & (usable | (top == 0)))

@@ -1,0 +1,94 @@
+"""State in torch's style, as written by torch.optim, transformers' Adafactor, timm and lion-pytorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep import _state
+from leanstep.checkpoint.repair import restore_second_moment
+from leanstep.checkpoint.source import Entries, Source
+
+# No peer records its algorithm, but each has options that give it away. The first match counts.
+_SIGNATURES = (
+    ("lamb", {"betas", "grad_averaging"}),
+    ("lars", {"momentum", "trust_coeff"}),
+    ("adafactor", {"clip_threshold", "relative_step"}),
+    ("adafactor", {"beta2_decay", "d"}),
+    ("adam", {"betas", "amsgrad"}),
+    ("adam", {"betas", "correct_bias"}),
+    ("sgd", {"momentum", "dampening", "nesterov"}),
+    ("rmsprop", {"alpha", "centered"}),
+    ("adagrad", {"lr_decay", "initial_accumulator_value"}),
+)
+# Choices among torch's implementations, and timm's bookkeeping.
+_LEFT_BEHIND = ("foreach", "fused", "capturable", "differentiable", "step", "max_lr_snapshot", "correct_bias")
+_WITHOUT_STEP = ("sgd", "lars", "lion")
+
+
+def rule_of(group: Entries) -> str | None:
+    if "betas" in group and "eps" not in group:
+        return "lion"
+    return next((rule for rule, names in _SIGNATURES if names <= group.keys()), None)
+
+
+class Peers(Source):
+    def options(self, saved: Entries) -> dict[str, Any]:
+        rule = rule_of(saved)
+        if rule is None:
+            names = ", ".join(sorted(str(name) for name in saved if name != "params"))
+            raise ValueError(f"the options ({names}) are not those of an optimizer whose state leanstep can read")
+        self.require_rule("another library's", rule)
+        options = {name: value for name, value in saved.items() if name not in _LEFT_BEHIND}
+        if rule == "adam" and saved.get("correct_bias", True) is not True:
+            raise ValueError("the run had correct_bias=False, which leanstep's Adam does not have")
+        if rule == "adam" and saved.get("weight_decay") == 0:
+            options.pop("decoupled_weight_decay", None)  # it meant nothing in that run, so the class decides
+        if "beta2_decay" in saved:
+            return self._from_torch_adafactor(options)
+        if rule == "adafactor" and saved["relative_step"] is True:
+            options.pop("lr", None)  # None, or a scheduler's copy for display
+        elif rule == "adafactor":
+            options["warmup_init"] = False  # transformers warms up only the relative schedule
+        return {**options, "warmup_steps": 10_000} if rule == "adafactor" else options
+
+    def _from_torch_adafactor(self, options: dict[str, Any]) -> dict[str, Any]:
+        eps = options.get("eps")
+        if not isinstance(eps, list | tuple) or len(eps) != 2:
+            raise ValueError(f"eps is {eps!r}, but Adafactor's is a pair")
+        self.warnings.add(
+            "the run goes on with transformers' Adafactor, which differs from torch's in eps and weight decay and, "
+            "unless lr is a constant 0.01, does not cap the step size at 1 / sqrt(step)"
+        )
+        relative = options.get("lr") == 1e-2 and "initial_lr" not in options  # a scheduler leaves initial_lr
+        renamed = {"decay_rate": options.pop("beta2_decay"), "clip_threshold": options.pop("d"), "eps": (1e-30, eps[1])}
+        fixed = {"scale_parameter": True, "warmup_init": False, "beta1": None}
+        return {**options, **renamed, **fixed, "relative_step": relative}
+
+    def state(self, saved: Entries, saved_group: Entries, group: Entries) -> Entries:
+        if any(str(name).endswith(_state.HEADER) or name in _state.RECORDS for name in saved):
+            raise ValueError("the state is leanstep's, but its group lacks leanstep_rule and leanstep_format")
+        state = {name: value for name, value in saved.items() if value is not None}
+        if not state:
+            return state
+        if "step" in saved_group:
+            state.setdefault("step", saved_group["step"])
+        elif self.rule in _WITHOUT_STEP:
+            state.setdefault("step", 1)  # a first step would replace the buffer's dampening
+        if "beta2_decay" in saved_group:
+            return _factors_from_torch(state)
+        second = state.get("exp_avg_sq")
+        if self.rule in ("adam", "lamb") and isinstance(second, Tensor) and second.dtype == torch.float16:
+            return restore_second_moment(state, group)
+        return state
+
+
+def _factors_from_torch(state: dict[str, Any]) -> dict[str, Any]:
+    if "variance" in state:
+        state["exp_avg_sq"] = state.pop("variance")
+    for theirs, ours, dim in (("row_var", "exp_avg_sq_row", -1), ("col_var", "exp_avg_sq_col", -2)):
+        if theirs in state and _state.plain_tensor(state[theirs], theirs).ndim >= 2:
+            state[ours] = state.pop(theirs).squeeze(dim)
+    return state
