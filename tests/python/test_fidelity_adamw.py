@@ -65,10 +65,10 @@ def test_mean_error_is_at_most_a_third_of_bitsandbytes(figures, report):
 
 @pytest.fixture(scope="module")
 def sabotaged(gpt_gradients, device):
-    """The gate holds for every tensor, so to fail on these two is to fail it."""
+    """The gate must hold for every tensor, so the one with the largest error is enough."""
     variants = {"intact": {}, "clipped": {"clip": 0.09}, "undithered": {"dither": False}}
     rivals = {name: (lambda params, how=how: RoundTrip(params, **how), device) for name, how in variants.items()}
-    return measure({name: gpt_gradients[name] for name in ("tokens", "attention_out")}, exact, rivals)
+    return measure({"mlp_out": gpt_gradients["mlp_out"]}, exact, rivals)
 
 
 def test_the_gate_passes_the_intact_round_trip(sabotaged, report):
