@@ -1,17 +1,43 @@
-"""Finds the object that is calling an optimizer, where torch passes on nothing of it."""
+"""Finds out which part of torch is calling an optimizer, where torch passes on nothing that would tell.
+
+Nothing is imported for it: what has not been imported cannot be calling.
+"""
 
 import inspect
 import sys
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 
-def find_caller(module: str, cls: str, method: str) -> Any:
-    """The innermost instance of ``module.cls`` whose ``method`` is running, or None. Imports nothing."""
-    wanted = getattr(sys.modules.get(module), cls, None)
-    frame = inspect.currentframe() if wanted else None
-    while wanted and frame:
-        # The name comes first, because reading a frame's locals keeps them alive for as long as the frame.
-        if frame.f_code.co_name == method and isinstance(found := frame.f_locals.get("self"), wanted):
-            return found
+def _frames_of(function: str) -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == function:
+            yield frame
         frame = frame.f_back
-    return None
+
+
+def find_caller(module: str, cls: str, method: str) -> Any:
+    """The innermost instance of ``module.cls`` whose ``method`` is running, or None."""
+    if (wanted := getattr(sys.modules.get(module), cls, None)) is None:
+        return None
+    callers = (frame.f_locals.get("self") for frame in _frames_of(method))
+    return next((caller for caller in callers if isinstance(caller, wanted)), None)
+
+
+def is_creating_state() -> bool:
+    """Whether this step is the one, with zero gradients and lr 0, by which torch.distributed.checkpoint gets state."""
+    module = "torch.distributed.checkpoint.state_dict"
+    return any(frame.f_globals["__name__"] == module for frame in _frames_of("_init_optim_state"))
+
+
+class TrueExceptForLightning:
+    """The value of ``_step_supports_amp_scaling``.
+
+    Lightning takes that flag to mean that gradients must reach the step still scaled, and so refuses to clip under
+    mixed precision, even in bf16. This step takes them either way, so Lightning is left to unscale and clip.
+    """
+
+    def __get__(self, optimizer: object, owner: type | None = None) -> bool:
+        return not any(_frames_of("_optimizer_handles_unscaling"))

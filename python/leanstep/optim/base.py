@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep import _native, _shards, _state, checkpoint
-from leanstep._callers import find_caller
+from leanstep._callers import TrueExceptForLightning, find_caller
 from leanstep._devices import is_capturing, require_kernels
 from leanstep._step.monitor import Health, label_of
 from leanstep._step.op import pack_options
@@ -42,7 +42,7 @@ class Optimizer(torch.optim.Optimizer):
     _rule: ClassVar[str]  # the C++ library's name for it
     _option_names: ClassVar[tuple[str, ...]]
     _beta_count: ClassVar[int] = 0
-    _step_supports_amp_scaling = True  # GradScaler hands over its scale and its overflow flag
+    _step_supports_amp_scaling = TrueExceptForLightning()  # GradScaler hands over its scale and its overflow flag
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -1,0 +1,40 @@
+"""A text-conditioned UNet in channels_last and bf16, trained to predict noise as Stable Diffusion is."""
+
+import pytest
+import torch
+
+from support.runs import code_bytes, noise
+
+
+def test_a_unet_learns_and_keeps_its_layout(case):
+    diffusers = pytest.importorskip("diffusers")
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=4,
+        block_out_channels=(32, 32),
+        layers_per_block=1,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        mid_block_type=None,
+        cross_attention_dim=16,
+        norm_num_groups=8,
+    ).to(dtype=torch.bfloat16, memory_format=torch.channels_last)
+    before = {name: (p.stride(), p.data_ptr()) for name, p in unet.named_parameters()}
+    kernel = unet.down_blocks[0].resnets[0].conv1.weight
+    assert not kernel.is_contiguous()
+
+    target, timesteps, text = noise((2, 4, 4, 4), 0), torch.tensor([300, 800]), noise((2, 3, 16), 1).bfloat16()
+    noisy = diffusers.DDPMScheduler().add_noise(noise(target.shape, 2), target, timesteps)
+    noisy = noisy.to(torch.bfloat16, memory_format=torch.channels_last)
+    opt = case.build(unet.named_parameters(), max_grad_norm=1.0)
+    losses = []
+    for _ in range(8):
+        opt.zero_grad()
+        loss = torch.nn.functional.mse_loss(unet(noisy, timesteps, text).sample.float(), target)
+        loss.backward()
+        opt.step()
+        losses.append(loss.item())
+
+    assert losses[-1] < 0.7 * losses[0]
+    assert {name: (p.stride(), p.data_ptr()) for name, p in unet.named_parameters()} == before
+    assert code_bytes(opt, kernel) == case.state_bytes
+    assert opt.health() == {}
