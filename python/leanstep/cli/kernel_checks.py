@@ -1,0 +1,166 @@
+"""Short runs that between them reach every kernel, each beside plain float64 torch, which shares no code with them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep.audit.rules import RULES, Table
+from leanstep.optim import OPTIMIZERS, Optimizer
+from leanstep.optim.settings import Group
+from leanstep.quantization import dequantize, quantize
+
+_ADAM = {"lr": 0.02, "betas": (0.8, 0.95)}
+_WIDE = {"lr": 0.02, "betas": (0.9, 0.5)}  # betas under which the first moment takes 16 bits
+_RMSPROP = {"lr": 0.01, "alpha": 0.8}
+
+# For each optimizer, options that give each set of moments. Steps are large, to stand clear of 16-bit rounding.
+SETTINGS: dict[str, list[dict[str, Any]]] = {
+    "adam": [_ADAM, {**_ADAM, "amsgrad": True}],
+    "adamw": [_WIDE, {**_WIDE, "amsgrad": True}],
+    "sgd": [{"lr": 1.0, "max_grad_norm": 3.0}, {"lr": 0.1, "momentum": 0.8, "nesterov": True}],
+    "rmsprop": [{**_RMSPROP, "momentum": b, "centered": c} for b in (0, 0.5) for c in (False, True)],
+    "adagrad": [{"lr": 0.04, "lr_decay": 0.1}],
+    "lion": [{"lr": 0.015, "betas": (0.8, 0.6)}],
+    "ademamix": [{"lr": 0.01, "betas": (0.8, 0.95, 0.97)}, {"lr": 0.01, "betas": (0.9, 0.5, 0.97)}],
+    "lamb": [{**_ADAM, "lr": 0.15}, {**_WIDE, "lr": 0.15}],
+    "lars": [{"lr": 1.0, "trust_coeff": 0.2}, {"lr": 1.0, "trust_coeff": 0.1, "momentum": 0.5}],
+    "adafactor": [{"lr": 0.04}, {"lr": 0.04, "beta1": 0.5}],
+}
+_WEIGHTS = ((torch.float32, None), (torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, 24))
+# Aligned rows with a short last block, unaligned rows, one long row, and a tensor too small to quantize.
+_SHAPES = ((5, 520), (4, 301), (1100,), (5, 7))
+_SMALLEST_QUANTIZED = 1000
+# Each element's gradient over the steps. Where it turns round, a moment decides the direction, by a wide margin.
+_COURSE = (1.0, 0.8, -0.3, 1.2, -0.2, 0.6)
+# The most that any one weight may be off, as a share of the typical distance travelled, before its own rounding.
+_LIMITS = {32: 1e-5, 8: 0.06}
+
+
+class Result(NamedTuple):
+    """``error`` is that of the worst element, as a share of what is allowed. NaN is a mismatch."""
+
+    name: str
+    error: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= 1
+
+
+def _scalars(values: Mapping[str, Any]) -> Table:
+    return {name: torch.tensor(float(value), dtype=torch.float64) for name, value in values.items()}
+
+
+def _elementwise(rule: str, w: Tensor, g: Tensor, t: int, moments: Table, group: Group) -> Tensor:
+    options = _scalars(dict(zip(RULES[rule].options, RULES[rule].read_options(group), strict=True)))
+    return RULES[rule].step(w, g, torch.tensor(t, dtype=torch.float64), moments, options)
+
+
+def _lamb(w: Tensor, g: Tensor, t: int, moments: Table, group: Group) -> Tensor:
+    change = _elementwise("adam", w, g, t, moments, {**group, "decoupled_weight_decay": True})
+    return torch.mul(change, group["lr"] * w.norm() / change.norm())
+
+
+def _lars(w: Tensor, g: Tensor, t: int, moments: Table, group: Group) -> Tensor:
+    decay = group["weight_decay"]
+    trust = group["trust_coeff"] * w.norm() / (g.norm() + decay * w.norm() + group["eps"])
+    return _elementwise("sgd", w, trust * (g + decay * w), t, moments, {**group, "weight_decay": 0})
+
+
+def _adafactor(w: Tensor, g: Tensor, t: int, moments: Table, group: Group) -> Tensor:
+    v = moments["v"] = torch.lerp(moments["v"], g * g + group["eps"][0], float(t) ** group["decay_rate"])
+    if v.ndim == 2:
+        v = torch.outer(v.mean(1), v.mean(0)) / v.mean()
+    update = g / v.sqrt()
+    update = update / (update.square().mean().sqrt() / group["clip_threshold"]).clamp(min=1)
+    update = moments["m"] = torch.lerp(update, moments["m"], group["beta1"] or 0.0)
+    return torch.mul(update + group["weight_decay"] * w, -group["lr"])
+
+
+_WHOLE_TENSOR_RULES = {"lamb": _lamb, "lars": _lars, "adafactor": _adafactor}
+
+
+def _exact_path(rule: str, group: Group, start: Tensor, gradients: list[Tensor]) -> Tensor:
+    """The weights after each step."""
+    moments: Table = defaultdict(lambda: torch.zeros_like(start))
+    path = [start]
+    for t, g in enumerate(gradients, 1):
+        arguments = (path[-1], g, t, moments, group)
+        change = _WHOLE_TENSOR_RULES[rule](*arguments) if rule not in RULES else _elementwise(rule, *arguments)
+        path.append(path[-1] + change)
+    return torch.stack(path)
+
+
+def _clipped(gradients: list[Tensor], limit: float | None) -> list[Tensor]:
+    norm = float(torch.cat([g.flatten() for g in gradients]).norm())
+    return [g * min(1, (limit or norm) / norm) for g in gradients]
+
+
+def _draw(shape: tuple[int, ...], generator: torch.Generator, spread: float, signed: bool = True) -> Tensor:
+    """Magnitudes within ``spread`` of 1."""
+    sizes, signs = torch.rand((2, *shape), generator=generator, dtype=torch.float64)
+    return torch.copysign(1 + spread * (2 * sizes - 1), signs - 0.5 if signed else signs)
+
+
+def _problem() -> tuple[list[Tensor], list[list[Tensor]]]:
+    """Weights, and the gradients of each step. Every weight dtype holds these values exactly."""
+    generator = torch.Generator().manual_seed(0)
+    start = [0.1 * _draw(shape, generator, 0.9) for shape in _SHAPES]
+    usual = [0.1 * _draw(shape, generator, 0.5) for shape in _SHAPES]
+    steps = [[factor * g * _draw(g.shape, generator, 0.2, signed=False) for g in usual] for factor in _COURSE]
+    start, *steps = ([tensor.bfloat16().double() for tensor in tensors] for tensors in (start, *steps))
+    return start, steps
+
+
+def check_optimizer(name: str, device: torch.device) -> Iterator[Result]:
+    """Runs each of its settings with each kind of state and of weights."""
+    build: Callable[..., Optimizer] = OPTIMIZERS[name]
+    start, steps = _problem()
+    for setting in SETTINGS[name]:
+        options = {"weight_decay": 0.05, "min_quantized_size": _SMALLEST_QUANTIZED, **setting}
+        plain = build([torch.zeros(1)], **options)
+        group = plain.param_groups[0]
+        by_tensor = zip(*(_clipped(gradients, group["max_grad_norm"]) for gradients in steps), strict=True)
+        paths = [_exact_path(plain._rule, group, w, list(own)) for w, own in zip(start, by_tensor, strict=True)]
+
+        for state_bits, limit in _LIMITS.items():
+            for dtype, master_bits in _WEIGHTS:
+                params = [w.to(device, dtype) for w in start]
+                optimizer = build(params, state_bits=state_bits, master_bits=master_bits, **options)
+                for gradients in steps:
+                    for param, g in zip(params, gradients, strict=True):
+                        param.grad = g.to(device, dtype)
+                    params[1].grad = gradients[1].t().contiguous().to(device, dtype).t()  # for the copying kernel
+                    optimizer.step()
+                errors = []
+                for param, path in zip(params, paths, strict=True):
+                    rounding = torch.finfo(dtype).eps * path[1:].abs().sum(0)  # a last place at each step
+                    travelled = (path[-1] - path[0]).square().mean().sqrt()
+                    errors.append(((param.cpu() - path[-1]).abs() / (limit * travelled + rounding)).max())
+                kind = f"{state_bits}-bit state, {dtype} weights{f', {master_bits=}' if master_bits else ''}"
+                yield Result(f"{setting}, {kind}", float(torch.stack(errors).max()))
+
+
+def check_formats(device: torch.device) -> Iterator[Result]:
+    """Stores values in each format and reads them back."""
+    generator = torch.Generator().manual_seed(0)
+    signed, square = (_draw(_SHAPES[0], generator, 0.5).float().to(device) ** power for power in (1, 2))
+    formats: tuple[tuple[Literal["signed", "square", "ratio"], int], ...]
+    formats = (("signed", 8), ("signed", 16), ("square", 8), ("square", 16), ("ratio", 8))
+    for format, bits in formats:
+        values, second = square if format == "square" else signed, square if format == "ratio" else None
+        stored = quantize(values, format, bits=bits, second_moment=second, seed=0)
+        gap = (dequantize(*stored, second_moment=second) - values).abs().max() / values.abs().max()
+        yield Result(f"{format}, {bits} bits", float(gap) / 2 ** (4 - bits))
+
+
+def checks(device: torch.device) -> dict[str, Callable[[], Iterator[Result]]]:
+    """Everything to run on a device, by the name to show for it."""
+    optimizers = {cls.__name__: partial(check_optimizer, name, device) for name, cls in OPTIMIZERS.items()}
+    return {**optimizers, "formats": partial(check_formats, device)}
