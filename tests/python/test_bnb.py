@@ -213,17 +213,28 @@ def test_rebuilding_copying_and_resuming(name):
     assert_survives(lambda: build(name, **options))
 
 
-def test_a_run_continues_from_a_bitsandbytes_checkpoint(real, manager):
-    theirs = run(real.optim.AdamW8bit(make_params(LARGE)), 5)
+@pytest.mark.parametrize("name", ["Adam8bit", "AdamW8bit", "AdEMAMix8bit", "SGD8bit", "RMSprop8bit", "Adagrad8bit"])
+def test_a_run_continues_from_a_bitsandbytes_checkpoint(real, manager, name):
+    theirs = run(getattr(real.optim, name)(make_params(LARGE), weight_decay=0.1, **needed(name)), 5)
     params = [torch.nn.Parameter(p.detach().clone()) for p in params_of(theirs)]
     manager.override_config(params[0], "optim_bits", 32)
-    ours = build("AdamW8bit", params)
+    ours = build(name, params)
     ours.load_state_dict(saved_and_loaded(theirs.state_dict()))
     start = [p.detach().clone() for p in params]
     run(ours, 1, start=5), run(theirs, 1, start=5)
     assert quantized(ours) == [False, True]
     for p, q, first in zip(params, params_of(theirs), start, strict=True):
         assert (p - q).norm() < 0.05 * (q - first).norm()
+
+
+@pytest.mark.parametrize("name", ["LAMB8bit", "LARS8bit"])
+def test_a_bitsandbytes_checkpoint_leaves_the_trust_ratio_on(real, name):
+    theirs = run(getattr(real.optim, name)(make_params(LARGE), **needed(name)), 2)
+    ours = build(name, make_params(LARGE))
+    ours.load_state_dict(saved_and_loaded(theirs.state_dict()))
+    for option in ("always_adapt", "max_grad_norm", "trust_coeff", "trust_clip"):
+        assert ours.param_groups[0].get(option) == ours.defaults.get(option)
+    assert len(ours.state) == 2
 
 
 # GlobalOptimManager.
