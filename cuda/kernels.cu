@@ -5,8 +5,16 @@
 
 namespace leanstep::cuda {
 
+// The groups that must fit on a multiprocessor; 0 leaves it to the compiler. Left alone, it spends so many registers on
+// the rarer 16-bit formats that too few loads are in flight to fill the memory bus.
 template <class Body>
-__global__ void __launch_bounds__(kThreadsPerGroup) kernel(const __grid_constant__ Batch batch) {
+constexpr int kLeastGroups = 0;
+template <class Update, class Formats>
+constexpr int kLeastGroups<Apply<Update, Formats, HalfWeights>> =
+    Formats::kHasThird || Update::template kFactored<Formats> ? 0 : 6;
+
+template <class Body>
+__global__ void __launch_bounds__(kThreadsPerGroup, kLeastGroups<Body>) kernel(const __grid_constant__ Batch batch) {
   int job = 0;
   for (int stride = Batch::kCapacity / 2; stride > 0; stride /= 2) {
     if (job + stride < batch.count && batch.first_group[job + stride] <= blockIdx.x) job += stride;

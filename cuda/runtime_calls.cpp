@@ -11,11 +11,26 @@ void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that a later call does not report it again
   std::string message = std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status);
-  if (status == cudaErrorInsufficientDriver) {
-    message += ". leanstep was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorCallRequiresNewerDriver ||
+      status == cudaErrorNotSupported) {
+    message += ". leanstep was built with CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
+               std::to_string(CUDART_VERSION % 1000 / 10) +
                ": install a driver for that version, or rebuild leanstep with an nvcc that matches the driver";
   }
   throw DeviceError(message);
+}
+
+// Null if the driver lacks it. Looking it up avoids linking to the driver, which a machine may not have.
+template <class Function>
+Function driver_function(const char* name) noexcept {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr);
+#else
+  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr);
+#endif
+  if (status != cudaSuccess) cudaGetLastError();
+  return status == cudaSuccess ? reinterpret_cast<Function>(function) : nullptr;
 }
 
 }  // namespace
@@ -28,7 +43,17 @@ int current_device() {
 
 void set_device(int device) { check(cudaSetDevice(device), "select the parameters' device"); }
 
-void restore_device(int device) noexcept { cudaSetDevice(device); }
+// cudaSetDevice creates a context, which takes hundreds of megabytes. A thread that had none reports device 0, and goes
+// back to having none.
+void restore_device(int device) noexcept {
+  static const auto get_state = driver_function<int (*)(int, unsigned*, int*)>("cuDevicePrimaryCtxGetState");
+  static const auto set_current = driver_function<int (*)(void*)>("cuCtxSetCurrent");
+  unsigned flags = 0;
+  int active = 1;
+  const bool unused = device == 0 && get_state != nullptr && get_state(device, &flags, &active) == 0 && active == 0;
+  if (unused && set_current != nullptr && set_current(nullptr) == 0) return;
+  if (cudaSetDevice(device) != cudaSuccess) cudaGetLastError();
+}
 
 int compute_capability(int device) {
   int major = 0;

@@ -14,7 +14,10 @@ def execution_on(device: torch.device) -> _native.Execution:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work for this device is being recorded into a CUDA graph instead of run."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def require_kernels(device: torch.device, label: str) -> None:

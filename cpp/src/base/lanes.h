@@ -33,7 +33,6 @@ LEANSTEP_INLINE float to_float(int32_t x) { return static_cast<float>(x); }
 LEANSTEP_INLINE float select(bool mask, float a, float b) { return mask ? a : b; }
 LEANSTEP_INLINE int32_t select(bool mask, int32_t a, int32_t b) { return mask ? a : b; }
 LEANSTEP_INLINE bool both(bool a, bool b) { return a && b; }
-LEANSTEP_INLINE bool either(bool a, bool b) { return a || b; }
 
 LEANSTEP_INLINE int32_t lesser(int32_t a, int32_t b) { return a < b ? a : b; }
 LEANSTEP_INLINE int32_t greater(int32_t a, int32_t b) { return a > b ? a : b; }

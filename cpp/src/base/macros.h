@@ -5,16 +5,22 @@
 // free to keep the AVX-512 copy of a function and hand it to the baseline kernels.
 #if defined(__CUDACC__)
 #define LEANSTEP_INLINE __device__ __forceinline__
+#define LEANSTEP_LAMBDA
 #define LEANSTEP_UNROLL _Pragma("unroll")
 #define LEANSTEP_DO_NOT_UNROLL _Pragma("unroll 1")
+#define LEANSTEP_OVERLAP_LOADS _Pragma("unroll 8")
 #elif defined(LEANSTEP_SIMT_SHIM)
 #define LEANSTEP_INLINE inline
+#define LEANSTEP_LAMBDA
 #define LEANSTEP_UNROLL
 #define LEANSTEP_DO_NOT_UNROLL
+#define LEANSTEP_OVERLAP_LOADS
 #else
 #define LEANSTEP_INLINE inline __attribute__((always_inline))
+#define LEANSTEP_LAMBDA __attribute__((always_inline))
 #define LEANSTEP_UNROLL
 #define LEANSTEP_DO_NOT_UNROLL
+#define LEANSTEP_OVERLAP_LOADS
 #endif
 
 namespace leanstep {

@@ -34,11 +34,42 @@ class Team {
   using Floats = LEANSTEP_ISA::Floats;
   using Ints = LEANSTEP_ISA::Ints;
   static constexpr int kSize = 1;
+  static constexpr int kSlots = kBlockSize / kWidth;
+  static constexpr bool kSpeculatesWholeBlocks = false;
 
   LEANSTEP_INLINE explicit Team(Scratch& scratch) : free_(&scratch.buffers[0][0]) {}
 
   static LEANSTEP_INLINE int rank() { return 0; }
-  static LEANSTEP_INLINE int slots(const Block& block) { return (block.count + kWidth - 1) / kWidth; }
+  static LEANSTEP_INLINE int slots(const Block& block) {
+    return static_cast<int>(static_cast<unsigned>(block.count + kWidth - 1) / kWidth);
+  }
+
+  // Calls finish(slot, start(slot)) for each slot until it returns false, and returns the slot that it stopped at.
+  // An update is one long chain of dependent operations, and a processor cannot look far enough ahead to overlap two
+  // of them. So each slot is started before the one before it is finished.
+  template <class Start, class Finish>
+  static LEANSTEP_INLINE int pipeline(const Block& block, Start start, Finish finish) {
+    auto started = start(0);
+    int slot = 0;
+    for (; slot + 1 < slots(block); ++slot) {
+      const auto next = start(slot + 1);
+      if (__builtin_expect(!finish(slot, started), 0)) return slot;
+      started = next;
+    }
+    return finish(slot, started) ? slot + 1 : slot;
+  }
+
+  // Commits each slot whose check holds in all lanes, and returns the first slot that it did not commit.
+  template <class Start, class Check, class Commit>
+  static LEANSTEP_INLINE int speculate(const Block& block, Start start, Check check, Commit commit) {
+    return pipeline(block, start, [&](int slot, auto& started) LEANSTEP_LAMBDA {
+      if (!all(check(started))) return false;
+      commit(slot, started);
+      return true;
+    });
+  }
+
+  static LEANSTEP_INLINE Floats keep(Floats x) { return x; }
 
   // kStep times each value's index in the block.
   template <int32_t kStep>
@@ -125,7 +156,7 @@ class Team {
   };
 
  private:
-  static constexpr int kPrefetchAhead = 4 * kBlockSize;  // elements
+  static constexpr int kPrefetchAhead = 2 * kBlockSize;  // elements
 
   struct Greater {
     LEANSTEP_INLINE Ints operator()(Ints a, Ints b) const { return greater(a, b); }

@@ -45,7 +45,7 @@ struct Mask {
   __mmask16 bits;
 };
 LEANSTEP_INLINE Mask both(Mask a, Mask b) { return {_kand_mask16(a.bits, b.bits)}; }
-LEANSTEP_INLINE Mask either(Mask a, Mask b) { return {_kor_mask16(a.bits, b.bits)}; }
+LEANSTEP_INLINE bool all(Mask a) { return _kortestc_mask16_u8(a.bits, a.bits) != 0; }
 #define LEANSTEP_COMPARE_INTS(op, predicate) _mm512_cmp_epi32_mask(RawWords(a.v), RawWords(b.v), predicate)
 #define LEANSTEP_COMPARE_FLOATS(op, predicate) _mm512_cmp_ps_mask(a.v, b.v, predicate)
 #else
@@ -53,7 +53,13 @@ struct Mask {
   Raw<int32_t> bits;
 };
 LEANSTEP_INLINE Mask both(Mask a, Mask b) { return {a.bits & b.bits}; }
-LEANSTEP_INLINE Mask either(Mask a, Mask b) { return {a.bits | b.bits}; }
+LEANSTEP_INLINE bool all(Mask a) {
+#ifdef LEANSTEP_X86
+  return LEANSTEP_X86(movemask_ps)(Raw<float>(a.bits)) == (1 << kWidth) - 1;
+#else
+  return vmaxvq_s32(a.bits) < 0;
+#endif
+}
 #define LEANSTEP_COMPARE_INTS(op, predicate) a.v op b.v
 #define LEANSTEP_COMPARE_FLOATS(op, predicate) a.v op b.v
 #endif
@@ -87,7 +93,6 @@ struct Floats {
   friend LEANSTEP_INLINE Floats operator-(Floats a, Floats b) { return a.v - b.v; }
   friend LEANSTEP_INLINE Floats operator*(Floats a, Floats b) { return a.v * b.v; }
   friend LEANSTEP_INLINE Mask operator==(Floats a, Floats b) { return {LEANSTEP_COMPARE_FLOATS(==, _CMP_EQ_OQ)}; }
-  friend LEANSTEP_INLINE Mask operator!=(Floats a, Floats b) { return {LEANSTEP_COMPARE_FLOATS(!=, _CMP_NEQ_UQ)}; }
   friend LEANSTEP_INLINE Mask operator<(Floats a, Floats b) { return {LEANSTEP_COMPARE_FLOATS(<, _CMP_LT_OQ)}; }
   friend LEANSTEP_INLINE Mask operator<=(Floats a, Floats b) { return {LEANSTEP_COMPARE_FLOATS(<=, _CMP_LE_OQ)}; }
   friend LEANSTEP_INLINE Mask operator>(Floats a, Floats b) { return b < a; }

@@ -1,5 +1,5 @@
-// A codec holds one moment of one block: it loads the stored form, decodes it a slot at a time, collects the new
-// values, and then fits a grid to them and stores it.
+// A codec holds one moment of one block. It loads the codes and then the header, decodes it a slot at a time, and
+// collects the new values. `fit` then chooses a grid for them, and returns the encoder that stores them.
 #pragma once
 
 #include "kernels/work.h"
@@ -11,29 +11,48 @@
 
 namespace leanstep {
 
-template <class Team>
-class NoCodec {
- public:
-  using Floats = typename Team::Floats;
-  LEANSTEP_INLINE NoCodec(Team& /*team*/, const MomentBuffers& /*buffers*/, const Block& /*block*/) {}
-  LEANSTEP_INLINE Moment<Floats> decode(int /*slot*/) const { return {}; }
-  LEANSTEP_INLINE void collect(int /*slot*/, const Moment<Floats>& /*moment*/) {}
-  template <class Noise>
-  LEANSTEP_INLINE void store(Team& /*team*/, const Block& /*block*/, Noise /*noise*/, int /*emphasis*/) {}
+// Methods with a kMayBend argument are cheaper when it is false, which is valid if bends() is.
+struct NoGrid {
+  static LEANSTEP_INLINE void load_header() {}
+  static LEANSTEP_INLINE bool bends() { return false; }
+};
+
+struct NoEncoder : NoGrid {
+  static constexpr bool kEncodes = false;
+  template <bool kMayBend, class Floats>
+  LEANSTEP_INLINE void encode(int /*slot*/, const Floats& /*offset*/) {}
+  template <class Team>
+  LEANSTEP_INLINE void store(Team& /*team*/, const Block& /*block*/) {}
 };
 
 template <class Team>
-class Float32Codec {
+class NoCodec : public NoGrid {
+ public:
+  using Floats = typename Team::Floats;
+  LEANSTEP_INLINE NoCodec(Team& /*team*/, const MomentBuffers& /*buffers*/, const Block& /*block*/) {}
+  template <bool kMayBend = true>
+  LEANSTEP_INLINE Moment<Floats> decode(int /*slot*/) const {
+    return {};
+  }
+  LEANSTEP_INLINE void collect(int /*slot*/, const Moment<Floats>& /*moment*/) {}
+  LEANSTEP_INLINE NoEncoder fit(Team& /*team*/, const Block& /*block*/, int /*emphasis*/) { return {}; }
+};
+
+template <class Team>
+class Float32Codec : public NoGrid {
  public:
   using Floats = typename Team::Floats;
   LEANSTEP_INLINE Float32Codec(Team& team, const MomentBuffers& buffers, const Block& block)
       : in_(team, static_cast<const float*>(buffers.values), block),
         out_(team, static_cast<float*>(buffers.values), block) {}
-  LEANSTEP_INLINE Moment<Floats> decode(int slot) const { return {in_[slot]}; }
+  template <bool kMayBend = true>
+  LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
+    return {in_[slot]};
+  }
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) { out_.set(slot, moment.value); }
-  template <class Noise>
-  LEANSTEP_INLINE void store(Team& team, const Block& block, Noise /*noise*/, int /*emphasis*/) {
+  LEANSTEP_INLINE NoEncoder fit(Team& team, const Block& block, int /*emphasis*/) {
     out_.flush(team, block);
+    return {};
   }
 
  private:
@@ -41,48 +60,83 @@ class Float32Codec {
   typename Team::template Writer<float> out_;
 };
 
+template <class Team, class Code, class Grid>
+struct Encoder {
+  static constexpr bool kEncodes = true;
+
+  Grid grid;
+  float inverse_spacing;
+  Grid* header;
+  typename Team::Array values;
+  typename Team::template Writer<Code> out;
+
+  LEANSTEP_INLINE bool bends() const { return grid.bends(); }
+
+  // `offset` lies in (-0.5, 0.5).
+  template <bool kMayBend>
+  LEANSTEP_INLINE void encode(int slot, const typename Team::Floats& offset) {
+    out.set(slot, round_to_int(grid.template locate<kMayBend>(values[slot], inverse_spacing, offset)));
+  }
+
+  // Every lane has read the old header by now: fitting the grid took a reduction over values decoded with it.
+  LEANSTEP_INLINE void store(Team& team, const Block& block) {
+    out.flush(team, block);
+    if (team.rank() == 0) *header = grid;
+  }
+};
+
+// Stores a block's moments in one pass, with the same noise for each.
+template <class Team, class... Encoders>
+LEANSTEP_INLINE void encode(Team& team, const Block& block, const typename Team::Array& noise, Encoders&... encoders) {
+  if constexpr ((Encoders::kEncodes || ...)) {
+    if ((encoders.bends() || ...)) {
+      mark<Detour::kStretchedBlock>();
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < team.slots(block); ++slot) {
+        const auto offset = noise[slot];
+        (encoders.template encode<true>(slot, offset), ...);
+      }
+    } else {
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < team.slots(block); ++slot) {
+        const auto offset = noise[slot];
+        (encoders.template encode<false>(slot, offset), ...);
+      }
+    }
+    (encoders.store(team, block), ...);
+  }
+}
+
 // The part that the quantized codecs share.
 template <class Team, class Code, class Grid>
 class Codes {
+ public:
+  LEANSTEP_INLINE void load_header() { grid_ = *header_; }
+  LEANSTEP_INLINE bool bends() const { return grid_.bends(); }
+
  protected:
   static_assert(sizeof(Grid) == Grid::kHeaderWords * sizeof(int32_t));
 
   LEANSTEP_INLINE Codes(Team& team, const MomentBuffers& buffers, const Block& block)
-      : buffers_(buffers),
-        in_(team, static_cast<const Code*>(buffers.values), block),
-        grid_(*header(block)),
+      : codes_(static_cast<Code*>(buffers.values)),
+        header_(reinterpret_cast<Grid*>(buffers.header) + block.index),
+        in_(team, codes_, block),
         pending_(team) {}
 
-  // Every lane has read the old header by now: fitting `grid` took a reduction over values decoded with it.
-  template <bool kBent = false, class Noise>
-  LEANSTEP_INLINE void encode(Team& team, const Block& block, const Grid& grid, Noise noise) {
-    typename Team::template Writer<Code> out(team, static_cast<Code*>(buffers_.values), block);
-    LEANSTEP_UNROLL
-    for (int slot = 0; slot < team.slots(block); ++slot) {
-      const typename Team::Floats offset = noise(team, slot) - StateNoise::kMean;
-      if constexpr (kBent) {
-        out.set(slot, round_to_int(grid.locate_bent(pending_[slot], offset)));
-      } else {
-        out.set(slot, round_to_int(grid.locate(pending_[slot], offset)));
-      }
-    }
-    out.flush(team, block);
-    if (team.rank() == 0) *header(block) = grid;
+  LEANSTEP_INLINE Encoder<Team, Code, Grid> encoder(Team& team, const Block& block, const Grid& grid) const {
+    return {grid, grid.inverse_spacing(), header_, pending_, {team, codes_, block}};
   }
 
-  LEANSTEP_INLINE Grid* header(const Block& block) const {
-    return reinterpret_cast<Grid*>(buffers_.header) + block.index;
-  }
-
-  MomentBuffers buffers_;
+  Code* codes_;
+  Grid* header_;
   typename Team::template Reader<Code> in_;
-  Grid grid_;
+  Grid grid_{};
   typename Team::Array pending_;
 };
 
 // Stores a moment's `root`.
 template <class Team, class Code>
-class SquareCodec : Codes<Team, Code, RootGrid<Code>> {
+class SquareCodec : public Codes<Team, Code, RootGrid<Code>> {
  public:
   using Floats = typename Team::Floats;
   using Ints = typename Team::Ints;
@@ -91,8 +145,9 @@ class SquareCodec : Codes<Team, Code, RootGrid<Code>> {
   LEANSTEP_INLINE SquareCodec(Team& team, const MomentBuffers& buffers, const Block& block)
       : Codes<Team, Code, Grid>(team, buffers, block) {}
 
+  template <bool kMayBend = true>
   LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
-    const Floats root = this->grid_.decode(this->in_[slot]);
+    const Floats root = this->grid_.template decode<kMayBend>(this->in_[slot]);
     return {root * root, root};
   }
 
@@ -102,19 +157,15 @@ class SquareCodec : Codes<Team, Code, RootGrid<Code>> {
     below_low_ = lesser_unsigned(below_low_, as_bits(moment.root) - 1);  // zero wraps around, and so is left out
   }
 
-  template <class Noise>
-  LEANSTEP_INLINE void store(Team& team, const Block& block, Noise noise, int /*emphasis*/) {
+  LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, int /*emphasis*/) {
     const int32_t low = team.min(below_low_) + 1;
     const auto range = static_cast<uint32_t>(greater(team.max(high_) - low, 0));
-    if constexpr (Grid::kCanBend) {
-      if (range > Grid::kOrdinaryRange) {
-        mark<Detour::kStretchedBlock>();
-        const Grid grid = Grid::around(low, range, lesser(mean_above(team, block, low), range));
-        this->template encode<true>(team, block, grid, noise);
-        return;
-      }
+    Grid grid = Grid::uniform(low, range);
+    if (Grid::kCanBend && range > Grid::kOrdinaryRange) {
+      mark<Detour::kStretchedBlock>();
+      grid = Grid::around(low, range, lesser(mean_above(team, block, low), range));
     }
-    this->encode(team, block, Grid::uniform(low, range), noise);
+    return this->encoder(team, block, grid);
   }
 
  private:
@@ -136,23 +187,25 @@ class SquareCodec : Codes<Team, Code, RootGrid<Code>> {
 
 // Stores a moment's `value`, which the caller has divided by the second moment's root.
 template <class Team>
-class RatioCodec : Codes<Team, std::int8_t, RatioGrid> {
+class RatioCodec : public Codes<Team, std::int8_t, RatioGrid> {
  public:
   using Floats = typename Team::Floats;
 
   LEANSTEP_INLINE RatioCodec(Team& team, const MomentBuffers& buffers, const Block& block)
       : Codes<Team, std::int8_t, RatioGrid>(team, buffers, block) {}
 
-  LEANSTEP_INLINE Moment<Floats> decode(int slot) const { return {this->grid_.decode(this->in_[slot])}; }
+  template <bool kMayBend = true>
+  LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
+    return {this->grid_.decode(this->in_[slot])};
+  }
 
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
     this->pending_.set(slot, moment.value);
     largest_ = greater(magnitude(moment.value), largest_);
   }
 
-  template <class Noise>
-  LEANSTEP_INLINE void store(Team& team, const Block& block, Noise noise, int /*emphasis*/) {
-    this->encode(team, block, RatioGrid::up_to(as_float(team.max(as_bits(largest_)))), noise);
+  LEANSTEP_INLINE Encoder<Team, std::int8_t, RatioGrid> fit(Team& team, const Block& block, int /*emphasis*/) {
+    return this->encoder(team, block, RatioGrid::up_to(as_float(team.max(as_bits(largest_)))));
   }
 
  private:
@@ -160,7 +213,7 @@ class RatioCodec : Codes<Team, std::int8_t, RatioGrid> {
 };
 
 template <class Team, class Code>
-class SignedCodec : Codes<Team, Code, SignedGrid<Code>> {
+class SignedCodec : public Codes<Team, Code, SignedGrid<Code>> {
  public:
   using Floats = typename Team::Floats;
   using Ints = typename Team::Ints;
@@ -169,20 +222,23 @@ class SignedCodec : Codes<Team, Code, SignedGrid<Code>> {
   LEANSTEP_INLINE SignedCodec(Team& team, const MomentBuffers& buffers, const Block& block)
       : Codes<Team, Code, Grid>(team, buffers, block) {}
 
-  LEANSTEP_INLINE Moment<Floats> decode(int slot) const { return {this->grid_.decode(this->in_[slot])}; }
+  template <bool kMayBend = true>
+  LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
+    return {this->grid_.decode(this->in_[slot])};
+  }
 
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
     const Floats size = lesser(magnitude(moment.value), Grid::kLargestValue);
     this->pending_.set(slot, with_sign(size, moment.value));
     largest_ = greater(largest_, as_bits(size));
-    packed_ = packed_ + (as_bits(size) >> 20) + lesser(as_bits(size) & -(1 << 20), 1 << 20);
+    const Ints top_bits = as_bits(size) >> 20;
+    packed_ = packed_ + top_bits + (lesser(top_bits, 1) << 20);
   }
 
-  template <class Noise>
-  LEANSTEP_INLINE void store(Team& team, const Block& block, Noise noise, int emphasis) {
+  LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, int emphasis) {
     const int32_t sum = team.sum(packed_);
     const int32_t typical = round_to_int(divide(to_float(sum & 0xfffff), to_float(greater(sum >> 20, 1)))) << 20;
-    this->encode(team, block, Grid::around(typical, team.max(largest_), emphasis), noise);
+    return this->encoder(team, block, Grid::around(typical, team.max(largest_), emphasis));
   }
 
  private:

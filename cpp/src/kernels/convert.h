@@ -14,18 +14,20 @@ struct Convert {
   static constexpr bool kRatio = kFormat == Format::kRatio8;
 
   template <class Team>
-  static LEANSTEP_INLINE void convert_block(Team team, const Work& work, const Block& block, OptionalNoise noise) {
+  static LEANSTEP_INLINE void convert_block(Team team, const Work& work, const Block& block,
+                                            const typename Team::Array& noise) {
     using Floats = typename Team::Floats;
     Codec<Team, kFormat> codec(team, work.first, block);
     const Codec<Team, kRatio ? Format::kFloat32 : Format::kNone> second(team, {const_cast<void*>(work.grad), nullptr},
                                                                         block);
+    if constexpr (!kQuantize) codec.load_header();
     Float32Codec<Team> values(team, {work.weight, nullptr}, block);
     LEANSTEP_UNROLL
     for (int slot = 0; slot < team.slots(block); ++slot) {
       const Floats root = square_root(second.decode(slot).value);
       if constexpr (kQuantize) {
         Moment<Floats> moment = values.decode(slot);
-        if constexpr (kIsSquare<kFormat>) moment.root = square_root(greater(moment.value, 0.0F));
+        if constexpr (kIsSquare<kFormat>) moment.root = square_root(greater(saturated(moment).value, 0.0F));
         if constexpr (kRatio) moment.value = select(root > 0.0F, clamp(divide(moment.value, root), 0x1p120F), 0.0F);
         codec.collect(slot, moment);
       } else {
@@ -34,19 +36,23 @@ struct Convert {
       }
     }
     if constexpr (kQuantize) {
-      codec.store(team, block, noise, UpdateTraits::kEmphasis);
+      auto encoder = codec.fit(team, block, UpdateTraits::kEmphasis);
+      encode(team, block, noise, encoder);
     } else {
-      values.store(team, block, noise, 0);
+      values.fit(team, block, 0);
     }
   }
 
   template <class Team>
   static LEANSTEP_INLINE void run(Team& team, const Context& context, const Work& work, int64_t unit) {
-    const uint32_t phase = StatePhases::of_tensor(context.seed, work.key, context.noise_step);
-    for (Blocks blocks(work, unit); !blocks.done();) {
-      const Block block = blocks.next();
-      convert_block(team, work, block, {{StatePhases::advance(phase, block.start)}, context.noise_step >= 0});
+    typename Team::Array noise(team);
+    if (context.noise_step >= 0) {
+      fill_with_noise(team, noise, StatePhases::of_tensor(context.seed, work.key, context.noise_step));
+    } else {
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < Team::kSlots; ++slot) noise.set(slot, 0.0F);
     }
+    for (Blocks blocks(work, unit); !blocks.done();) convert_block(team, work, blocks.next(), noise);
   }
 };
 

@@ -36,7 +36,8 @@ class Squarer {
   template <class Floats>
   LEANSTEP_INLINE Floats operator()(Floats stored_grad) const {
     const Floats grad = stored_grad * gain_;
-    return select(is_finite(grad), AdafactorUpdate::square(c_, grad), Floats(0.0F));
+    return select(is_finite(grad), AdafactorUpdate::square(c_, clamp(grad, AdafactorUpdate::kLargestGradient)),
+                  Floats(0.0F));
   }
 
   // The sum is zero only if every gradient was skipped, and then the mean waits.
@@ -104,6 +105,7 @@ struct FactorMeans {
 
   static LEANSTEP_INLINE double add_partials(const float* partials, int64_t count, int64_t stride) {
     double sum = 0;
+    LEANSTEP_OVERLAP_LOADS
     for (int64_t i = 0; i < count; ++i) sum += partials[i * stride];
     return sum;
   }

@@ -38,8 +38,7 @@ struct Prepare {
       const int64_t step = *work.step < 0 ? 1 : lesser(*work.step, int64_t{1} << 62) + 1;
       *work.step = step;
       record.grad_gain = gradient_gain(context);
-      record.state_phase =
-          StatePhases::advance(StatePhases::of_tensor(context.seed, work.key, step), work.unsharded_start);
+      record.state_phase = StatePhases::of_tensor(context.seed, work.key, step);
       record.weight_phase =
           WeightPhases::advance(WeightPhases::of_tensor(context.seed, work.key, step), work.unsharded_start);
     }

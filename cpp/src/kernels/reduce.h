@@ -75,14 +75,17 @@ struct Measure {
     for (Blocks blocks(work, unit); !blocks.done() && !record.skip;) {
       Team inner = team;
       const Block block = blocks.next();
-      const Loaded<Team, Update, Formats, Weights> loaded(inner, work, block);
-      LEANSTEP_UNROLL
-      for (int slot = 0; slot < team.slots(block); ++slot) {
-        auto e = loaded.element(slot, record.grad_gain);
-        const auto delta = Update::template delta<Formats>(c, e);
-        weights.add(select(is_finite(e.weight), e.weight, 0.0F));
-        deltas.add(select(both(is_finite(e.grad), is_finite(delta)), delta, 0.0F));
-      }
+      const Elements<Team, Update, Formats, Weights> elements(inner, work, block);
+      team.pipeline(
+          block,
+          [&](int slot)
+              LEANSTEP_LAMBDA { return advance_clamped<Update, Formats>(c, elements.at(slot, record.grad_gain)); },
+          [&](int /*slot*/, auto& e) LEANSTEP_LAMBDA {
+            const auto delta = Update::template delta<Formats>(c, e);
+            weights.add(select(is_finite(e.weight), e.weight, 0.0F));
+            deltas.add(select(both(is_finite(e.grad), is_finite(delta)), delta, 0.0F));
+            return true;
+          });
     }
     const Sums sums{weights.total(team), deltas.total(team)};
     if (team.rank() == 0) work.partials[unit] = sums;
@@ -98,6 +101,7 @@ struct Total {
   template <class Team>
   static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t /*unit*/) {
     Sums sums{0, 0};
+    LEANSTEP_OVERLAP_LOADS
     for (int64_t i = team.rank(); i < work.units; i += Team::kSize) {
       sums.first += work.partials[i].first;
       sums.second += work.partials[i].second;

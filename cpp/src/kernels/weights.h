@@ -18,19 +18,21 @@ struct Float32Weights {
 
   static LEANSTEP_INLINE float largest(const Work& /*work*/) { return kLargestFloat; }
 
-  // Construction only issues the loads. `unpack` comes once all of a block's loads are on their way.
   template <class Team>
   class Input {
    public:
     LEANSTEP_INLINE Input(Team& team, const void* data, const Block& block)
         : in_(team, static_cast<const float*>(data), block) {}
-    LEANSTEP_INLINE void unpack(Team& /*team*/, const Work& /*work*/, const Block& /*block*/,
-                                const void* /*residual*/ = nullptr) {}
     LEANSTEP_INLINE typename Team::Floats operator[](int slot) const { return in_[slot]; }
 
    private:
     typename Team::template Reader<float> in_;
   };
+
+  // Constructing an Input only issues its loads. It is unpacked once all of a block's loads are on their way.
+  template <class Team, class... Inputs>
+  static LEANSTEP_INLINE void unpack(Team& /*team*/, const Work& /*work*/, const Block& /*block*/,
+                                     Inputs&... /*inputs*/) {}
 
   template <class Team>
   class Output {
@@ -93,6 +95,17 @@ struct HalfWeights {
   };
 
   template <class Team>
+  static LEANSTEP_INLINE void unpack(Team& team, const Work& work, const Block& block, Input<Team>& grads) {
+    grads.unpack(team, work, block);
+  }
+  template <class Team>
+  static LEANSTEP_INLINE void unpack(Team& team, const Work& work, const Block& block, Input<Team>& weights,
+                                     Input<Team>& grads) {
+    weights.unpack(team, work, block, work.residual);
+    grads.unpack(team, work, block);
+  }
+
+  template <class Team>
   class Output {
    public:
     LEANSTEP_INLINE Output(Team& team, const Work& /*work*/, const Block& /*block*/) : values_(team) {}
@@ -143,7 +156,7 @@ struct HalfWeights {
 template <class Weights, class Team>
 LEANSTEP_INLINE auto read_gradients(Team& team, const Work& work, const Block& block) {
   typename Weights::template Input<Team> grads(team, work.grad, block);
-  grads.unpack(team, work, block);
+  Weights::unpack(team, work, block, grads);
   return grads;
 }
 

@@ -3,7 +3,7 @@
 // Each element has a phase in [0, 1) that advances by an irrational fraction every step, so its rounding errors cancel
 // within a few steps instead of adding up as white noise would. Such a sequence resonates with data of certain
 // periods, so all phases are drawn anew every kEpochSteps steps. A phase depends on the seed, the parameter's key, the
-// step and the element's place in the unsharded tensor, and on nothing else.
+// step and the element's place (in its block for state, in the unsharded tensor for weights), and on nothing else.
 #pragma once
 
 #include "base/lanes.h"
@@ -45,26 +45,14 @@ struct Phases {
 using StatePhases = Phases<23, 5184445, 2056239>;
 using WeightPhases = Phases<16, 27145, 37345>;
 
-// Noise for state codes: uniform over (1, 2) in 2^15 steps, so that adding it to a code below 256 is exact.
-struct StateNoise {
-  static constexpr float kMean = 1.5F;
-  uint32_t phase;
-
-  template <class Team>
-  LEANSTEP_INLINE auto operator()(const Team& team, int slot) const {
-    return as_float((StatePhases::of_slot(team, phase, slot) & 0x7fff00) | 0x3f800080);
+// Noise for state codes: uniform over (-0.5, 0.5) in 2^15 steps, so that adding it to a code below 256 is exact. It
+// depends on an element's place in its block, and so is computed once for many blocks.
+template <class Team>
+LEANSTEP_INLINE void fill_with_noise(const Team& team, typename Team::Array& noise, uint32_t phase) {
+  LEANSTEP_UNROLL
+  for (int slot = 0; slot < Team::kSlots; ++slot) {
+    noise.set(slot, team.keep(as_float((StatePhases::of_slot(team, phase, slot) & 0x7fff00) | 0x3f800080) - 1.5F));
   }
-};
-
-// StateNoise, or its mean (which rounds to nearest) when it is off.
-struct OptionalNoise {
-  StateNoise noise;
-  bool on;
-
-  template <class Team>
-  LEANSTEP_INLINE typename Team::Floats operator()(const Team& team, int slot) const {
-    return on ? noise(team, slot) : typename Team::Floats(StateNoise::kMean);
-  }
-};
+}
 
 }  // namespace leanstep

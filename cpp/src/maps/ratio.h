@@ -23,9 +23,12 @@ struct RatioGrid {
     return to_float(code) * spacing;
   }
 
-  template <class Floats>
-  LEANSTEP_INLINE Floats locate(Floats ratio, Floats offset) const {
-    return mul_add(ratio, divide(1.0F, spacing), offset);
+  static LEANSTEP_INLINE bool bends() { return false; }
+  LEANSTEP_INLINE float inverse_spacing() const { return divide(1.0F, spacing); }
+
+  template <bool kMayBend, class Floats>
+  LEANSTEP_INLINE Floats locate(const Floats& ratio, float inverse, const Floats& offset) const {
+    return mul_add(ratio, inverse, offset);
   }
 };
 

@@ -41,36 +41,36 @@ struct RootGrid {
   }
 
   // `mean` is that of the non-zero values' bits, above `low`. The fine segment starts at the end nearer to it and
-  // covers three times that distance. The grid changes smoothly between this and the uniform one.
+  // covers three times that distance. `least_span` blends it into the uniform grid, as a jump between grids adds noise.
   static LEANSTEP_INLINE RootGrid around(int32_t low, uint32_t range, uint32_t mean) {
     const uint32_t distance = lesser(mean, range - mean);
-    const uint32_t fine = greater(distance / (kFineIntervals / 3), kOrdinaryRange / kIntervals) + 1;
+    const uint32_t least_span = 2 * kOrdinaryRange - lesser(range, 2 * kOrdinaryRange);
+    const uint32_t fine = greater(distance / (kFineIntervals / 3), least_span / kIntervals) + 1;
     if (fine > range / kIntervals) return uniform(low, range);
     const auto coarse = static_cast<int32_t>((range - fine * kFineIntervals) / kCoarseIntervals + 1);
     if (distance == mean) return {low, static_cast<int32_t>(fine), coarse};
     return {low, coarse, static_cast<int32_t>(fine)};
   }
 
-  template <class Ints>
-  LEANSTEP_INLINE auto decode(Ints code) const {
+  template <bool kMayBend, class Ints>
+  LEANSTEP_INLINE auto decode(const Ints& code) const {
     Ints bits = mul_add(code, lower_spacing, mul_add(-1, lower_spacing, low));
-    if constexpr (kCanBend) {
+    if constexpr (kCanBend && kMayBend) {
       bits = select(code > knee(), mul_add(code, upper_spacing, mul_add(-knee(), upper_spacing, knee_bits())), bits);
     }
     return as_float(select(code == 0, Ints(0), bits));
   }
 
-  // The position of `root` on the lower segment, plus `offset`. Zero lands far below code 0.
-  template <class Floats>
-  LEANSTEP_INLINE Floats locate(Floats root, Floats offset) const {
-    return mul_add(to_float(as_bits(root) - low), divide(1.0F, to_float(lower_spacing)), offset + 1.0F);
-  }
+  LEANSTEP_INLINE float inverse_spacing() const { return divide(1.0F, to_float(lower_spacing)); }
 
-  template <class Floats>
-  LEANSTEP_INLINE Floats locate_bent(Floats root, Floats offset) const {
+  // The position of `root` on the grid, plus `offset`. Zero lands far below code 0.
+  template <bool kMayBend, class Floats>
+  LEANSTEP_INLINE Floats locate(const Floats& root, float inverse, const Floats& offset) const {
+    const Floats lower = mul_add(to_float(as_bits(root) - mul_add(-1, lower_spacing, low)), inverse, offset);
+    if constexpr (!(kCanBend && kMayBend)) return lower;
     const Floats upper = mul_add(to_float(as_bits(root) - knee_bits()), divide(1.0F, to_float(upper_spacing)),
                                  offset + to_float(knee()));
-    return select(as_bits(root) > knee_bits(), upper, locate(root, offset));
+    return select(as_bits(root) > knee_bits(), upper, lower);
   }
 };
 

@@ -36,10 +36,13 @@ struct SignedGrid {
     return with_sign(as_float(mul_add(magnitude(code), spacing, origin)) - as_float(origin), as_float(code));
   }
 
-  template <class Floats>
-  LEANSTEP_INLINE Floats locate(Floats x, Floats offset) const {
+  static LEANSTEP_INLINE bool bends() { return false; }
+  LEANSTEP_INLINE float inverse_spacing() const { return divide(1.0F, to_float(spacing)); }
+
+  template <bool kMayBend, class Floats>
+  LEANSTEP_INLINE Floats locate(const Floats& x, float inverse, const Floats& offset) const {
     const Floats distance = to_float(as_bits(magnitude(x) + as_float(origin)) - origin);
-    return mul_add(with_sign(distance, x), divide(1.0F, to_float(spacing)), offset);
+    return mul_add(with_sign(distance, x), inverse, offset);
   }
 };
 

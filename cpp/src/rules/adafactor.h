@@ -7,7 +7,7 @@
 namespace leanstep {
 
 struct AdafactorUpdate : UpdateTraits {
-  static constexpr const char* kName = "adafactor";
+  static constexpr float kLargestGradient = 0x1p59F;  // 256 squares of it still add up in a float
   using Probes = List<Formats<Format::kNone>, Formats<Format::kNone, Format::kFloat32>>;
   using Variants =
       Join<Probes, List<Formats<Format::kFloat32>, Formats<Format::kSigned8>,
@@ -20,28 +20,27 @@ struct AdafactorUpdate : UpdateTraits {
     float eps, step, decay;
   };
 
-  // 256 squares of this size still add up in a float.
-  template <class Floats>
-  static LEANSTEP_INLINE Floats summable(Floats grad) {
-    return clamp(grad, 0x1p59F);
-  }
-
   // What a gradient adds to the second moment. It is never zero.
   template <class Floats>
   static LEANSTEP_INLINE Floats square(const Coefficients& c, Floats grad) {
-    return mul_add(summable(grad), summable(grad), c.eps);
+    return mul_add(grad, grad, c.eps);
+  }
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
+    e.direction = e.grad * e.factor;
+    if constexpr (Formats::kHasSecond) {
+      e.second.value = c.square(e.second.value, square(c, e.grad));
+      e.second.root = square_root(greater(e.second.value, kSmallestFloat));
+      e.direction = divide(e.grad, e.second.root);
+    }
   }
 
   template <class Formats, class Floats>
   static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    Floats direction = summable(e.grad) * e.factor;
-    if constexpr (Formats::kHasSecond) {
-      e.second.value = c.square(e.second.value, square(c, e.grad));
-      direction = divide(summable(e.grad), square_root(greater(e.second.value, kSmallestFloat)));
-    }
-    direction = direction * c.step;
-    if constexpr (Formats::kHasFirst) direction = e.first.value = c.mean(e.first.value, direction);
-    return mul_add(e.weight, c.decay, direction);
+    Floats step = e.direction * c.step;
+    if constexpr (Formats::kHasFirst) step = e.first.value = c.mean(e.first.value, step);
+    return mul_add(e.weight, c.decay, step);
   }
 };
 

@@ -7,7 +7,7 @@
 namespace leanstep {
 
 struct AdamUpdate : UpdateTraits {
-  static constexpr const char* kName = "adam";
+  static constexpr bool kThirdIsSquare = true;
   using Probes = List<Formats<Format::kFloat32, Format::kFloat32>, Formats<Format::kRatio8, Format::kSquare8>,
                       Formats<Format::kSigned16, Format::kSquare8>>;
   // AMSGrad's maximum would lock in the rounding noise of 8 bits.
@@ -22,14 +22,21 @@ struct AdamUpdate : UpdateTraits {
   };
 
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    const Floats grad = squarable(mul_add(e.weight, c.l2, e.grad));
+  static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
+    const Floats grad = mul_add(e.weight, c.l2, e.grad);
     e.first.value = c.mean(e.first.value, grad);
-    Floats root = c.square.add_square(e.second, grad);
+    c.square.add_square(e.second, grad);
     if constexpr (Formats::kHasThird) {
       e.third.value = greater(e.third.value, e.second.value);
-      root = e.third.root = square_root(e.third.value);
+      // A stored root is not recomputed: the GPU's approximate square root could make it creep.
+      e.third.root =
+          Formats::kThird == Format::kFloat32 ? square_root(e.third.value) : greater(e.third.root, e.second.root);
     }
+  }
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
+    const Floats root = Formats::kHasThird ? e.third.root : e.second.root;
     return mul_add(divide(e.first.value, root + c.eps), c.step, e.weight * c.decay);
   }
 

@@ -6,7 +6,6 @@
 namespace leanstep {
 
 struct AdemamixUpdate : UpdateTraits {
-  static constexpr const char* kName = "ademamix";
   // The slow average remembers the rounding errors of some 10,000 steps, so it needs 16 bits.
   using Variants = List<Formats<Format::kFloat32, Format::kFloat32, Format::kFloat32>,
                         Formats<Format::kRatio8, Format::kSquare8, Format::kSigned16>,
@@ -17,12 +16,16 @@ struct AdemamixUpdate : UpdateTraits {
   };
 
   template <class Formats, class Floats>
+  static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
+    e.first.value = c.mean(e.first.value, e.grad);
+    e.third.value = mul_add(e.grad - e.third.value, c.slow_gain, e.third.value);
+    c.square.add_square(e.second, e.grad);
+  }
+
+  template <class Formats, class Floats>
   static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    const Floats grad = squarable(e.grad);
-    e.first.value = c.mean(e.first.value, grad);
-    e.third.value = mul_add(grad - e.third.value, c.slow_gain, e.third.value);
     const Floats mix = mul_add(e.third.value, c.slow_weight, e.first.value);
-    return mul_add(divide(mix, c.square.add_square(e.second, grad) + c.eps), c.step, e.weight * c.decay);
+    return mul_add(divide(mix, e.second.root + c.eps), c.step, e.weight * c.decay);
   }
 };
 

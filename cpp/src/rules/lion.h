@@ -6,7 +6,7 @@
 namespace leanstep {
 
 struct LionUpdate : UpdateTraits {
-  static constexpr const char* kName = "lion";
+  static constexpr float kLargestGradient = kLargestFloat;
   using Variants = List<Formats<Format::kFloat32>, Formats<Format::kSigned8>>;
   static constexpr int kEmphasis = 0;  // the sign of a small value matters as much as that of a large one
 
@@ -16,10 +16,14 @@ struct LionUpdate : UpdateTraits {
   };
 
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    const Floats blend = c.blend(e.first.value, e.grad);
+  static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
+    e.direction = c.blend(e.first.value, e.grad);
     e.first.value = c.mean(e.first.value, e.grad);
-    return mul_add(e.weight, c.decay, select(blend == 0.0F, 0.0F, with_sign(Floats(c.lr), blend)));
+  }
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
+    return mul_add(e.weight, c.decay, select(e.direction == 0.0F, 0.0F, with_sign(Floats(c.lr), e.direction)));
   }
 };
 

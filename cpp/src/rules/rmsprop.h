@@ -6,7 +6,6 @@
 namespace leanstep {
 
 struct RmspropUpdate : UpdateTraits {
-  static constexpr const char* kName = "rmsprop";
   // The mean is subtracted from gradients that may lie close to it, so it needs 16 bits.
   template <Format kBuffer, Format kSquare, Format kMean>
   using Choices = List<Formats<Format::kNone, kSquare>, Formats<kBuffer, kSquare>,
@@ -21,16 +20,21 @@ struct RmspropUpdate : UpdateTraits {
 
   // Centering keeps the variance itself, as the difference of E[g^2] and E[g]^2 cancels.
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    const Floats grad = squarable(mul_add(e.weight, c.l2, e.grad));
-    Floats deviation = grad;
+  static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
+    e.direction = mul_add(e.weight, c.l2, e.grad);
+    Floats deviation = e.direction;
     if constexpr (Formats::kHasThird) {
-      deviation = grad - e.third.value;
+      deviation = e.direction - e.third.value;
       e.third.value = mul_add(deviation, c.mean_gain, e.third.value);
     }
-    Floats direction = divide(grad, c.square.add_square(e.second, deviation) + c.eps);
-    if constexpr (Formats::kHasFirst) direction = e.first.value = mul_add(e.first.value, c.momentum, direction);
-    return direction * c.lr;
+    c.square.add_square(e.second, deviation);
+  }
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
+    Floats step = divide(e.direction, e.second.root + c.eps);
+    if constexpr (Formats::kHasFirst) step = e.first.value = mul_add(e.first.value, c.momentum, step);
+    return step * c.lr;
   }
 };
 

@@ -3,7 +3,8 @@
 // An *update* is the arithmetic for one element. Several rules may share one, and with it their kernels.
 //   Coefficients                floats that are the same for a whole tensor
 //   Variants, Probes            the combinations of formats to build kernels for: to step, and to measure norms
-//   delta<Formats>(c, element)  advances the element's moments and returns what to subtract from its weight
+//   advance<Formats>(c, e)      takes the gradient into the element's moments
+//   delta<Formats>(c, e)        then returns what to subtract from its weight
 //
 // A *rule* connects an update to its options.
 //   kName, Options, Update
@@ -34,6 +35,7 @@ struct Formats {
   static constexpr bool kHasFirst = kFirst != Format::kNone;
   static constexpr bool kHasSecond = kSecond != Format::kNone;
   static constexpr bool kHasThird = kThird != Format::kNone;
+  static constexpr bool kQuantized = kFirst > Format::kFloat32 || kSecond > Format::kFloat32;
 };
 
 template <class Floats>
@@ -42,19 +44,29 @@ struct Moment {
   Floats root = 0.0F;  // of a second moment, once it has been advanced
 };
 
+// A second moment that has overflowed. The limit leaves room for a grid to round it up.
+template <class Floats>
+LEANSTEP_INLINE Moment<Floats> saturated(const Moment<Floats>& moment) {
+  return {lesser(moment.value, 0x1p127F), lesser(moment.root, 0x1.6a09e6p63F)};
+}
+
 // All zeros must stay all zeros in quantized moments, because short blocks are padded with them.
 template <class Floats>
 struct Element {
   Floats weight = 0.0F;
   Floats grad = 0.0F;    // unscaled, clipped, and negated to maximize
   Floats factor = 0.0F;  // 1 / sqrt(v) from a factored second moment
-  Moment<Floats> first, second, third;
+  Moment<Floats> first{}, second{}, third{};
+  Floats direction = 0.0F;  // whatever `advance` wants to pass to `delta`
 };
 
 // The defaults of an update.
 struct UpdateTraits {
   using Probes = List<>;
   static constexpr int kEmphasis = 2;  // see SignedGrid::around
+  // Kernels clamp gradients to this. A second moment saturates, and so the first has to as well.
+  static constexpr float kLargestGradient = 0x1p67F;
+  static constexpr bool kThirdIsSquare = false;
   template <class Formats>
   static constexpr bool kFactored = false;
 };
@@ -113,19 +125,12 @@ struct Average {
     return mul_add(x, gain, value * keep);
   }
 
-  // The same for x^2, saturating. Returns the root.
+  // The same for x^2.
   template <class Floats>
-  LEANSTEP_INLINE Floats add_square(Moment<Floats>& moment, Floats x) const {
-    moment.value = lesser(mul_add(x * gain, x, moment.value * keep), kLargestFloat);
+  LEANSTEP_INLINE void add_square(Moment<Floats>& moment, Floats x) const {
+    moment.value = mul_add(x * gain, x, moment.value * keep);
     moment.root = square_root(moment.value);
-    return moment.root;
   }
 };
-
-// A gradient that is about to be squared. The second moment saturates, so the first has to as well.
-template <class Floats>
-LEANSTEP_INLINE Floats squarable(Floats grad) {
-  return clamp(grad, 0x1p67F);
-}
 
 }  // namespace leanstep

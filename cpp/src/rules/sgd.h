@@ -6,7 +6,7 @@
 namespace leanstep {
 
 struct SgdUpdate : UpdateTraits {
-  static constexpr const char* kName = "sgd";
+  static constexpr float kLargestGradient = kLargestFloat;
   using Probes = List<Formats<Format::kNone>>;
   using Variants = List<Formats<Format::kNone>, Formats<Format::kFloat32>, Formats<Format::kSigned8>>;
 
@@ -16,11 +16,15 @@ struct SgdUpdate : UpdateTraits {
   };
 
   template <class Formats, class Floats>
+  static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
+    e.direction = mul_add(e.weight, c.l2, e.grad);
+    e.first.value = c.buffer(e.first.value, e.direction);
+  }
+
+  template <class Formats, class Floats>
   static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    const Floats grad = mul_add(e.weight, c.l2, e.grad);
-    if constexpr (!Formats::kHasFirst) return grad * c.grad_step;
-    e.first.value = c.buffer(e.first.value, grad);
-    return mul_add(e.first.value, c.buffer_step, grad * c.grad_step);
+    const Floats direct = e.direction * c.grad_step;
+    return Formats::kHasFirst ? mul_add(e.first.value, c.buffer_step, direct) : direct;
   }
 
   template <class Options>
