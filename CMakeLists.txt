@@ -6,6 +6,7 @@ project(leanstep VERSION ${version} LANGUAGES CXX)
 
 set(LEANSTEP_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (whenever nvcc is found)")
 option(LEANSTEP_PYTHON "Build the Python module" ${SKBUILD})
+option(LEANSTEP_INSTALL "Install the C++ library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(LEANSTEP_TESTS "Build the C++ tests" OFF)
 option(LEANSTEP_WERROR "Treat warnings as errors" OFF)
 
@@ -19,6 +20,9 @@ include(third_party/cuda.cmake)
 
 add_subdirectory(cpp)
 add_subdirectory(cuda)
+if(LEANSTEP_INSTALL)
+  include(cmake/install.cmake)
+endif()
 if(LEANSTEP_PYTHON)
   include(third_party/nanobind.cmake)
   add_subdirectory(python/bindings)

@@ -9,6 +9,7 @@ add_library(leanstep STATIC
   src/host/step.cpp
   src/host/tensor.cpp
   src/host/views.cpp)
+add_subdirectory(src/owning)
 add_library(leanstep::leanstep ALIAS leanstep)
 leanstep_configure(leanstep)
 target_include_directories(leanstep INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -28,4 +28,16 @@ class DeviceError : public Error {
   using Error::Error;
 };
 
+// An Optimizer met NaN or infinite gradients, and its Settings say to stop.
+class NonFiniteError : public Error {
+ public:
+  using Error::Error;
+};
+
+// A state file cannot be written or read, is damaged, or is for other parameters. Nothing has changed.
+class CheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace leanstep

@@ -1,0 +1,11 @@
+target_sources(leanstep PRIVATE
+  buffer.cpp
+  conform.cpp
+  contents.cpp
+  envelope.cpp
+  files.cpp
+  monitor.cpp
+  optimizer.cpp
+  state.cpp
+  state_file.cpp
+  stepper.cpp)

@@ -1,0 +1,58 @@
+#include "owning/buffer.h"
+
+#include <cstring>
+#include <new>
+
+#include "memory_calls.h"
+
+namespace leanstep::owning {
+namespace {
+
+bool is_gpu(Device device) { return device.type == Device::Type::kCuda; }
+
+}  // namespace
+
+Buffer::Buffer(std::size_t bytes, Device device) : data_(nullptr, Release{device}), bytes_(bytes) {
+  if (bytes == 0) return;
+  void* const data =
+      is_gpu(device) ? cuda::allocate(bytes, device.index) : ::operator new(bytes, std::align_val_t{kAlignment});
+  data_.reset(static_cast<char*>(data));
+}
+
+void Buffer::Release::operator()(char* data) const noexcept {
+  if (is_gpu(device)) {
+    cuda::release(data, device.index);
+  } else {
+    ::operator delete(data, std::align_val_t{kAlignment});
+  }
+}
+
+void copy_bytes(void* to, const void* from, std::size_t bytes, Device device, const Execution& execution) {
+  if (bytes == 0) return;
+  if (is_gpu(device)) {
+    cuda::copy(to, from, bytes, device.index, execution.stream);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+void zero_bytes(void* data, std::size_t bytes, Device device, const Execution& execution) {
+  if (bytes == 0) return;
+  if (is_gpu(device)) {
+    cuda::zero(data, bytes, device.index, execution.stream);
+  } else {
+    std::memset(data, 0, bytes);
+  }
+}
+
+bool is_capturing(Device device, const Execution& execution) {
+  return is_gpu(device) && cuda::is_capturing(device.index, execution.stream);
+}
+
+double fetch(const Scalar& scalar, const Execution& execution) {
+  if (scalar.address == nullptr) return scalar.value;
+  if (scalar.dtype == DType::kFloat32) return fetch<float>(scalar.address, scalar.device, execution);
+  return fetch<double>(scalar.address, scalar.device, execution);
+}
+
+}  // namespace leanstep::owning

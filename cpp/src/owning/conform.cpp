@@ -1,0 +1,162 @@
+#include "owning/conform.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "host/views.h"
+#include "leanstep/errors.h"
+#include "leanstep/quantize.h"
+
+namespace leanstep::owning {
+namespace {
+
+constexpr const char* kHeader = "_header";
+constexpr const char* kResidual = "residual";
+constexpr const char* kSecondMoment = "exp_avg_sq";  // what a ratio is relative to
+constexpr const char* kMisfit = "It does not fit the parameter";
+
+bool ends_with(std::string_view text, std::string_view end) {
+  return text.size() >= end.size() && text.substr(text.size() - end.size()) == end;
+}
+
+bool is_bookkeeping(const std::string& name) { return name == "step" || name == kResidual; }
+bool is_moment(const std::string& name) { return !is_bookkeeping(name) && !ends_with(name, kHeader); }
+
+bool follows_weight(const std::string& name) {
+  return name == kResidual || (is_moment(name) && !ends_with(name, "_row") && !ends_with(name, "_col"));
+}
+
+// Throws unless `tensor` has the shape and the order of `like`.
+void require_like(const Tensor& tensor, const std::string& name, DType dtype, const Tensor& like) {
+  require(tensor, {"the state ", name.c_str()}, dtype, like.shape, Device::cpu(), kMisfit);
+  require_strides(tensor, {"the state ", name.c_str()}, like.strides, kMisfit);
+}
+
+void copy_values(const Tensor& to, const Tensor& from, const std::string& name) {
+  require_like(from, name, to.dtype, to);
+  copy_bytes(to.data, from.data, bytes_of(to.dtype, to.shape), Device::cpu(), {});
+}
+
+// Empty for a moment that is stored as it is.
+std::optional<Quantized> quantized_in(const State& state, const std::string& name) {
+  const Tensor codes = state.find(name).value();
+  const std::optional<Tensor> header = state.find(name + kHeader);
+  if (!header) return std::nullopt;
+  for (const Format format :
+       {Format::kSquare8, Format::kSquare16, Format::kRatio8, Format::kSigned8, Format::kSigned16}) {
+    if (code_dtype(format) == codes.dtype && header_shape(format, codes.shape) == header->shape) {
+      return Quantized{format, codes, *header};
+    }
+  }
+  throw InvalidArgument("the codes and the header of " + name + " are in no known format");
+}
+
+bool is_ratio(const std::optional<Quantized>& stored) { return stored && stored->format == Format::kRatio8; }
+
+class Floats {
+ public:
+  explicit Floats(const Tensor& like)
+      : buffer_(bytes_of(DType::kFloat32, like.shape), Device::cpu()),
+        tensor_{buffer_.data(), DType::kFloat32, like.shape, Device::cpu(), like.strides} {}
+
+  const Tensor& tensor() const { return tensor_; }
+
+ private:
+  Buffer buffer_;
+  Tensor tensor_;
+};
+
+Floats decode(const State& state, const std::string& name, const Tensor& like, const Execution& execution) {
+  Floats values(like);
+  const std::optional<Quantized> stored = quantized_in(state, name);
+  if (!stored) {
+    copy_values(values.tensor(), state.find(name).value(), name);
+  } else if (!is_ratio(stored)) {
+    dequantize(*stored, values.tensor(), std::nullopt, execution);
+  } else if (name != kSecondMoment && state.find(kSecondMoment)) {
+    dequantize(*stored, values.tensor(), decode(state, kSecondMoment, like, execution).tensor(), execution);
+  } else {
+    throw InvalidArgument(name + " is stored as a ratio, and there is no second moment to go with it");
+  }
+  return values;
+}
+
+void convert_moment(const State& to, const State& from, const std::string& name, const Execution& execution) {
+  const Tensor target = to.find(name).value();
+  const Floats values = decode(from, name, target, execution);
+  const std::optional<Quantized> stored = quantized_in(to, name);
+  if (!stored) {
+    copy_values(target, values.tensor(), name);
+  } else if (is_ratio(stored)) {
+    quantize(values.tensor(), *stored, decode(to, kSecondMoment, target, execution).tensor(), std::nullopt, execution);
+  } else {
+    quantize(values.tensor(), *stored, std::nullopt, std::nullopt, execution);
+  }
+}
+
+// Both widths hold a signed fraction of the weight's last place.
+void convert_residual(const Tensor& to, const Tensor& from) {
+  if (to.dtype == from.dtype) return copy_values(to, from, kResidual);
+  const std::int64_t count = to.shape.product();
+  if (to.dtype == DType::kInt8) {
+    require_like(from, kResidual, DType::kInt16, to);
+    const auto* wide = static_cast<const std::int16_t*>(from.data);
+    std::transform(wide, wide + count, static_cast<std::int8_t*>(to.data),
+                   [](std::int16_t x) { return static_cast<std::int8_t>(x >> 8); });
+  } else {
+    require_like(from, kResidual, DType::kInt8, to);
+    const auto* thin = static_cast<const std::int8_t*>(from.data);
+    std::transform(thin, thin + count, static_cast<std::int16_t*>(to.data),
+                   [](std::int8_t x) { return static_cast<std::int16_t>(x * 256); });
+  }
+}
+
+}  // namespace
+
+std::vector<StateSpec> layout_for(const State& state, const Options& options, const Storage& storage, Tensor weight) {
+  for (const StateSpec& spec : state.specs()) {
+    if (!follows_weight(spec.name) || spec.shape != weight.shape) continue;
+    weight.strides = spec.strides;
+    break;
+  }
+  return describe_state(options, storage, weight);
+}
+
+std::vector<std::string> missing_moments(const std::vector<StateSpec>& wanted, const std::vector<StateSpec>& present) {
+  std::vector<std::string> names;
+  for (const StateSpec& spec : wanted) {
+    const auto same = [&](const StateSpec& other) { return other.name == spec.name; };
+    if (is_moment(spec.name) && std::none_of(present.begin(), present.end(), same)) names.push_back(spec.name);
+  }
+  return names;
+}
+
+State conform(State old, const std::vector<StateSpec>& specs, const Execution& execution) {
+  const std::int64_t steps = old.step_count(execution);
+  if (steps < 0) throw InvalidArgument("the step count is " + std::to_string(steps));
+  if (steps == 0) return State::initial(specs);
+  if (old.lies_as(specs)) return old;
+
+  State state = State::initial(specs);
+  *static_cast<std::int64_t*>(state.find("step").value().data) = steps;
+  const bool same_formats = std::all_of(specs.begin(), specs.end(), [&](const StateSpec& spec) {
+    const std::optional<Tensor> tensor = old.find(spec.name);
+    return is_bookkeeping(spec.name) || (tensor && tensor->dtype == spec.dtype && tensor->shape == spec.shape);
+  });
+  // Backwards, because a ratio is listed before the second moment that it needs.
+  for (std::size_t i = specs.size(); i-- > 0;) {
+    const std::string& name = specs[i].name;
+    const std::optional<Tensor> source = old.find(name);
+    if (!source || name == "step") continue;
+    if (name == kResidual) {
+      convert_residual(state.tensors()[i], *source);
+    } else if (same_formats) {
+      copy_values(state.tensors()[i], *source, name);
+    } else if (is_moment(name)) {
+      convert_moment(state, old, name, execution);
+    }
+  }
+  return state;
+}
+
+}  // namespace leanstep::owning

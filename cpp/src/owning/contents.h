@@ -1,0 +1,34 @@
+// What an Optimizer holds and a state file records, and the checks that both go through.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "leanstep/optimizer.h"
+#include "owning/state.h"
+
+namespace leanstep::owning {
+
+struct GroupRecord {
+  Options options;
+  Storage storage;
+  std::size_t begin = 0;  // the positions of its parameters
+  std::size_t end = 0;
+};
+
+struct Contents {
+  Settings settings;
+  std::vector<GroupRecord> groups;
+  std::vector<Trainable> parameters;
+  std::vector<State> states;  // by position
+};
+
+// "parameter 3" or "parameter 'head.weight'".
+std::string label_of(const Trainable& parameter, std::size_t position);
+
+void check_settings(const Settings& settings);
+// Beyond validate(): that each option takes effect, and can be read from `device`.
+void check_options(const Options& options, Device device);
+void check_readable(const Scalar& scalar, const std::string& name, Device device);
+
+}  // namespace leanstep::owning

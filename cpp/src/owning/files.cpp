@@ -1,0 +1,99 @@
+#include "owning/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <memory>
+#include <optional>
+#include <system_error>
+
+#include "leanstep/errors.h"
+
+namespace leanstep::owning {
+namespace {
+
+[[noreturn]] void throw_errno() {
+  throw CheckpointError(errno != 0 ? std::generic_category().message(errno) : "input or output failed");
+}
+
+// Empty if nothing is there.
+std::optional<mode_t> mode_of_regular_file(const std::string& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  if (!S_ISREG(status.st_mode)) throw CheckpointError("it is not a regular file");
+  return status.st_mode;
+}
+
+// So that a symbolic link stays one.
+std::string resolve(const std::string& path) {
+  const std::unique_ptr<char, void (*)(void*)> real(::realpath(path.c_str(), nullptr), std::free);
+  return real ? real.get() : path;
+}
+
+// A new file, which is removed again unless it is committed.
+class Draft {
+ public:
+  explicit Draft(const std::string& target) {
+    for (int attempt = 0; descriptor_ < 0; ++attempt) {
+      path_ = target + ".partial" + std::to_string(attempt);
+      descriptor_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+      if (descriptor_ < 0 && errno != EEXIST) throw_errno();
+    }
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() {
+    ::close(descriptor_);
+    if (!committed_) ::unlink(path_.c_str());
+  }
+
+  const std::string& path() const { return path_; }
+
+  // Some file systems have no permissions, which is no reason to lose a checkpoint.
+  void try_to_set_permissions(mode_t mode) const { static_cast<void>(::fchmod(descriptor_, mode & 0777U)); }
+
+  void commit(const std::string& target) {
+    if (::fsync(descriptor_) != 0 || std::rename(path_.c_str(), target.c_str()) != 0) throw_errno();
+    committed_ = true;
+  }
+
+ private:
+  std::string path_;
+  int descriptor_ = -1;
+  bool committed_ = false;
+};
+
+}  // namespace
+
+void read_file(const std::string& path, const std::function<void(std::istream&)>& read) {
+  if (!mode_of_regular_file(path)) throw_errno();
+  std::ifstream in(path, std::ios::binary);
+  if (!in) throw_errno();
+  read(in);
+}
+
+void replace_file(const std::string& path, const std::function<void(std::ostream&)>& write) {
+  const std::string target = resolve(path);
+  const std::optional<mode_t> mode = mode_of_regular_file(target);
+  Draft draft(target);
+  std::ofstream out(draft.path(), std::ios::binary);
+  if (!out) throw_errno();
+  if (mode) draft.try_to_set_permissions(*mode);
+  errno = 0;
+  try {
+    write(out);
+  } catch (const CheckpointError&) {
+    if (out) throw;
+    throw_errno();  // which names the cause, such as a full disk
+  }
+  out.close();
+  if (!out) throw_errno();
+  draft.commit(target);
+}
+
+}  // namespace leanstep::owning

@@ -1,0 +1,264 @@
+#include "leanstep/optimizer.h"
+
+#include <unordered_map>
+#include <utility>
+
+#include "host/views.h"
+#include "owning/conform.h"
+#include "owning/files.h"
+#include "owning/state_file.h"
+#include "owning/stepper.h"
+
+namespace leanstep {
+namespace {
+
+using owning::GroupRecord;
+using owning::label_of;
+using owning::State;
+
+// Calls `action`, and puts `context` before the message of an error that it throws.
+template <class Action>
+void within(const std::string& context, const Action& action) {
+  try {
+    action();
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(context + ": " + error.what());
+  } catch (const Unsupported& error) {
+    throw Unsupported(context + ": " + error.what());
+  } catch (const CheckpointError& error) {
+    throw CheckpointError(context + ": " + error.what());
+  }
+}
+
+void check_index(std::size_t index, std::size_t count, const std::string& kind) {
+  if (index < count) return;
+  throw InvalidArgument("there is no " + kind + " " + std::to_string(index) + ": the optimizer has " +
+                        std::to_string(count));
+}
+
+Device device_of(const std::vector<Group>& groups) {
+  for (const Group& group : groups) {
+    if (group.parameters.empty()) continue;
+    const Device device = group.parameters.front().weight.device;
+    within(label_of(group.parameters.front(), 0), [&] { require_device(device); });
+    return device;
+  }
+  throw InvalidArgument("the optimizer has no parameters");
+}
+
+// A Step finds these within a group, but not between groups.
+void reject_twins(const std::vector<Trainable>& parameters) {
+  std::unordered_map<const void*, std::size_t> seen;
+  for (std::size_t position = 0; position < parameters.size(); ++position) {
+    const Tensor& weight = parameters[position].weight;
+    if (weight.data == nullptr || weight.shape.product() == 0) continue;
+    if (const auto [first, is_new] = seen.emplace(weight.data, position); !is_new) {
+      throw InvalidArgument(label_of(parameters[first->second], first->second) + " and " +
+                            label_of(parameters[position], position) + " share memory. List a tied weight once");
+    }
+  }
+}
+
+bool start_alike(const std::vector<StateSpec>& one, const std::vector<StateSpec>& other) {
+  for (std::size_t i = 0; i < one.size(); ++i) {
+    if (one[i].fill != other[i].fill) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+struct Optimizer::Impl : owning::Contents {
+  // New states on the CPU, with their positions.
+  using Changes = std::vector<std::pair<std::size_t, State>>;
+
+  explicit Impl(Device own) : device(own), stepper(own) {}
+
+  GroupRecord& group_at(std::size_t index) {
+    check_index(index, groups.size(), "group");
+    return groups[index];
+  }
+
+  Options with_lr(std::size_t index, const Scalar& lr) {
+    Options changed = group_at(index).options;
+    std::visit([&](auto& own) { own.lr = lr; }, changed);
+    owning::check_options(changed, device);
+    return changed;
+  }
+
+  State first_state(const Group& group, const Tensor& weight, const Execution& execution) const {
+    std::vector<StateSpec> specs = describe_state(group.options, group.storage, weight);
+    require(weight, {"the weight"}, weight.dtype, weight.shape, device, "Use one Optimizer for each device");
+    State state = State::initial(std::move(specs));
+    return device == Device::cpu() ? std::move(state) : state.copied_to(device, execution);
+  }
+
+  // Allocates before it changes anything. A GPU's state is overwritten where the layout stays, so that it is not held
+  // twice and a captured graph remains valid.
+  void install(Changes changes, const Execution& execution) {
+    const bool on_gpu = device != Device::cpu();
+    const auto fits = [&](std::size_t position, const State& state) {
+      return on_gpu && states[position].lies_as(state.specs());
+    };
+    for (auto& [position, state] : changes) {
+      if (on_gpu && !fits(position, state)) state = state.copied_to(device, execution);
+    }
+    for (auto& [position, state] : changes) {
+      if (fits(position, state)) {
+        states[position].copy_from(state, execution);
+      } else {
+        states[position] = std::move(state);
+      }
+    }
+  }
+
+  void change_group(GroupRecord& group, const Options& new_options, const Storage& new_storage,
+                    const Execution& execution) {
+    Changes changes;
+    for (std::size_t position = group.begin; position < group.end; ++position) {
+      const State& state = states[position];
+      const Tensor& weight = parameters[position].weight;
+      const std::vector<StateSpec> before = owning::layout_for(state, group.options, group.storage, weight);
+      const std::vector<StateSpec> after = owning::layout_for(state, new_options, new_storage, weight);
+      if (state.lies_as(after) && start_alike(before, after)) continue;
+      const std::vector<std::string> lost = owning::missing_moments(before, after);
+      const std::vector<std::string> fresh = owning::missing_moments(after, before);
+      if (!lost.empty() && !fresh.empty() && state.step_count(execution) != 0) {
+        throw InvalidArgument("these options would drop " + lost.front() + " and start " + fresh.front() +
+                              " from nothing. Build a new Optimizer to start again");
+      }
+      changes.emplace_back(position, owning::conform(state.copied_to(Device::cpu(), execution), after, execution));
+    }
+    install(std::move(changes), execution);
+    group.options = new_options;
+    group.storage = new_storage;
+  }
+
+  void load(std::istream& in, const Execution& execution) {
+    owning::Contents loaded = owning::read_state_file(in, *this, execution);
+    Changes changes;
+    for (State& state : loaded.states) changes.emplace_back(changes.size(), std::move(state));
+    install(std::move(changes), execution);
+    groups = std::move(loaded.groups);
+    settings = loaded.settings;
+  }
+
+  Device device;
+  owning::Stepper stepper;
+};
+
+Optimizer::Optimizer(const std::vector<Group>& groups, const Settings& settings)
+    : impl_(std::make_unique<Impl>(device_of(groups))) {
+  set_settings(settings);
+  for (const Group& group : groups) add_group(group);
+}
+
+Optimizer::Optimizer(std::vector<Trainable> parameters, const Options& options, const Storage& storage,
+                     const Settings& settings)
+    : Optimizer(std::vector<Group>{{std::move(parameters), options, storage}}, settings) {}
+
+Optimizer::Optimizer(Optimizer&&) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+void Optimizer::step(const Execution& execution, const LossScale& loss_scale) {
+  impl_->stepper.step(*impl_, execution, loss_scale);
+}
+
+void Optimizer::set_grad(std::size_t position, const std::optional<Tensor>& grad) {
+  check_index(position, parameter_count(), "parameter");
+  impl_->parameters[position].grad = grad;
+}
+
+void Optimizer::add_group(const Group& group, const Execution& execution) {
+  Impl& own = *impl_;
+  owning::check_options(group.options, own.device);
+  validate(group.storage);
+  const std::size_t begin = parameter_count();
+  own.groups.push_back({group.options, group.storage, begin, begin + group.parameters.size()});
+  try {
+    for (const Trainable& parameter : group.parameters) {
+      within(label_of(parameter, parameter_count()),
+             [&] { own.states.push_back(own.first_state(group, parameter.weight, execution)); });
+      own.parameters.push_back(parameter);
+    }
+    reject_twins(own.parameters);
+    own.stepper.admit_last_group(own, execution);
+  } catch (...) {
+    own.groups.pop_back();
+    own.parameters.resize(begin);
+    while (own.states.size() > begin) own.states.pop_back();
+    throw;
+  }
+}
+
+std::size_t Optimizer::group_count() const { return impl_->groups.size(); }
+std::size_t Optimizer::parameter_count() const { return impl_->parameters.size(); }
+Options Optimizer::options(std::size_t group) const { return impl_->group_at(group).options; }
+Storage Optimizer::storage(std::size_t group) const { return impl_->group_at(group).storage; }
+Settings Optimizer::settings() const { return impl_->settings; }
+
+void Optimizer::set_lr(const Scalar& lr) {
+  std::vector<GroupRecord> groups = impl_->groups;
+  for (std::size_t group = 0; group < groups.size(); ++group) groups[group].options = impl_->with_lr(group, lr);
+  impl_->groups = std::move(groups);
+}
+
+void Optimizer::set_lr(std::size_t group, const Scalar& lr) {
+  impl_->group_at(group).options = impl_->with_lr(group, lr);
+}
+
+void Optimizer::set_settings(const Settings& settings) {
+  owning::check_settings(settings);
+  impl_->settings = settings;
+}
+
+void Optimizer::set_options(std::size_t group, const Options& options, const Execution& execution) {
+  GroupRecord& own = impl_->group_at(group);
+  if (options.index() != own.options.index()) {
+    throw InvalidArgument("group " + std::to_string(group) + " has the rule " + rule_name(own.options) +
+                          ", and cannot change to " + rule_name(options) + ". Build a new Optimizer");
+  }
+  owning::check_options(options, impl_->device);
+  impl_->change_group(own, options, own.storage, execution);
+}
+
+void Optimizer::set_storage(std::size_t group, const Storage& storage, const Execution& execution) {
+  GroupRecord& own = impl_->group_at(group);
+  validate(storage);
+  impl_->change_group(own, own.options, storage, execution);
+}
+
+std::size_t Optimizer::state_bytes() const {
+  std::size_t bytes = 0;
+  for (const State& state : impl_->states) {
+    for (const StateSpec& spec : state.specs()) bytes += owning::bytes_of(spec.dtype, spec.shape);
+  }
+  return bytes;
+}
+
+std::vector<Health> Optimizer::health(const Execution& execution) const { return impl_->stepper.health(execution); }
+
+std::int64_t Optimizer::step_count(std::size_t position, const Execution& execution) const {
+  check_index(position, parameter_count(), "parameter");
+  return impl_->states[position].step_count(execution);
+}
+
+void Optimizer::save(const std::string& path, const Execution& execution) const {
+  within("cannot save " + path, [&] { owning::replace_file(path, [&](std::ostream& out) { save(out, execution); }); });
+}
+
+void Optimizer::save(std::ostream& out, const Execution& execution) const {
+  owning::write_state_file(out, *impl_, execution);
+}
+
+void Optimizer::load(const std::string& path, const Execution& execution) {
+  within("cannot load " + path,
+         [&] { owning::read_file(path, [&](std::istream& in) { impl_->load(in, execution); }); });
+}
+
+void Optimizer::load(std::istream& in, const Execution& execution) {
+  within("cannot load the state", [&] { impl_->load(in, execution); });
+}
+
+}  // namespace leanstep

@@ -1,0 +1,188 @@
+#include "owning/state_file.h"
+
+#include <algorithm>
+#include <ios>
+#include <utility>
+
+#include "host/views.h"
+#include "owning/conform.h"
+#include "owning/envelope.h"
+
+namespace leanstep::owning {
+namespace {
+
+constexpr std::int64_t kMostTensors = 16;  // for one parameter
+constexpr std::int64_t kMostOptions = 64;
+
+void write_state(Writer& out, const State& state, const Execution& execution) {
+  out.count(state.specs().size());
+  for (const StateSpec& spec : state.specs()) {
+    out.text(spec.name);
+    out.text(name_of(spec.dtype));
+    out.dims(spec.shape);
+    out.dims(spec.strides);
+  }
+  std::optional<State> copy;
+  if (state.device() != Device::cpu() && !out.is_measuring()) copy = state.copied_to(Device::cpu(), execution);
+  for (const Tensor& tensor : (copy ? *copy : state).tensors()) {
+    out.bytes(tensor.data, bytes_of(tensor.dtype, tensor.shape));
+  }
+}
+
+void write_group(Writer& out, const GroupRecord& group, const Contents& contents, const Execution& execution) {
+  const std::string rule = rule_name(group.options);
+  const std::vector<std::string> names = option_names(rule);
+  const std::vector<Scalar> values = option_values(group.options);
+  out.text(rule);
+  out.count(names.size());
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    out.text(names[i]);
+    out.real(fetch(values[i], execution));
+  }
+  out.count(group.end - group.begin);
+  for (std::size_t position = group.begin; position < group.end; ++position) {
+    out.text(contents.parameters[position].name);
+    out.dims(contents.parameters[position].weight.shape);
+    write_state(out, contents.states[position], execution);
+  }
+}
+
+// Text from a file, made fit for a message.
+std::string quote(const std::string& text) {
+  std::string shown = text.substr(0, 200);
+  std::replace_if(shown.begin(), shown.end(), [](char c) { return c == 0x7f || (c & 0xe0) == 0; }, '?');
+  return "'" + shown + "'";
+}
+
+void expect_count(Reader& in, std::size_t wanted, const char* what) {
+  const std::int64_t found = in.integer();
+  if (found == static_cast<std::int64_t>(wanted)) return;
+  throw CheckpointError("the file has " + std::to_string(found) + " " + what + ", and the optimizer has " +
+                        std::to_string(wanted));
+}
+
+DType read_dtype(Reader& in) {
+  const std::string name = in.text();
+  for (const DType dtype :
+       {DType::kFloat32, DType::kInt8, DType::kUInt8, DType::kInt16, DType::kInt32, DType::kInt64}) {
+    if (name == name_of(dtype)) return dtype;
+  }
+  throw CheckpointError("no state tensor has the dtype " + quote(name));
+}
+
+State read_state(Reader& in) {
+  std::vector<StateSpec> specs(in.count(kMostTensors, "the number of state tensors"));
+  std::uint64_t bytes = 0;
+  for (StateSpec& spec : specs) {
+    spec.name = in.text();
+    spec.dtype = read_dtype(in);
+    spec.shape = in.dims();
+    spec.strides = in.dims();
+    if (spec.strides.size() != spec.shape.size()) {
+      throw CheckpointError(quote(spec.name) + " does not have one stride for each dimension");
+    }
+    bytes += bytes_of(spec.dtype, spec.shape);
+  }
+  if (bytes > in.remaining()) throw CheckpointError("its state is larger than the rest of the file");
+  State state(std::move(specs), Device::cpu());
+  for (const Tensor& tensor : state.tensors()) in.bytes(tensor.data, bytes_of(tensor.dtype, tensor.shape));
+  return state;
+}
+
+// An option that the file lacks, because it is older than the option, keeps the optimizer's value.
+Options read_options(Reader& in, const Options& live) {
+  const std::string rule = rule_name(live);
+  if (const std::string found = in.text(); found != rule) {
+    throw CheckpointError("the file has the rule " + quote(found) + ", and the optimizer has '" + rule + "'");
+  }
+  const std::vector<std::string> names = option_names(rule);
+  std::vector<Scalar> values = option_values(live);
+  for (std::size_t left = in.count(kMostOptions, "the number of options"); left > 0; --left) {
+    const std::string name = in.text();
+    const auto found = std::find(names.begin(), names.end(), name);
+    if (found == names.end()) throw CheckpointError(rule + " has no option " + quote(name) + ". Use a newer leanstep");
+    values[static_cast<std::size_t>(found - names.begin())] = in.real();
+  }
+  return make_options(rule, values);
+}
+
+// The caller goes on writing to the options that `live` reads from memory.
+Options keep_addresses(const Options& saved, const Options& live) {
+  std::vector<Scalar> values = option_values(saved);
+  const std::vector<Scalar> own = option_values(live);
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (own[i].address != nullptr) values[i] = own[i];
+  }
+  return make_options(rule_name(live), values);
+}
+
+State read_parameter(Reader& in, const Trainable& live, const Options& saved, const GroupRecord& group,
+                     const Execution& execution) {
+  if (const std::string name = in.text(); !name.empty() && !live.name.empty() && name != live.name) {
+    throw CheckpointError("the file has " + quote(name) + " in its place. List the parameters in the same order");
+  }
+  if (const Dims shape = in.dims(); shape != live.weight.shape) {
+    throw CheckpointError("the file has the shape " + to_string(shape) + ", and the weight has " +
+                          to_string(live.weight.shape));
+  }
+  State state = read_state(in);
+  const std::vector<std::string> missing =
+      missing_moments(describe_state(saved, group.storage, live.weight), state.specs());
+  if (!missing.empty()) throw CheckpointError("the file lacks " + missing.front());
+  const std::vector<StateSpec> specs = layout_for(state, group.options, group.storage, live.weight);
+  return conform(std::move(state), specs, execution);
+}
+
+// `place` follows the reading, for messages.
+Contents read_body(Reader& in, const Contents& live, std::string& place, const Execution& execution) {
+  Contents loaded{{}, live.groups, live.parameters, {}};
+  loaded.settings.max_grad_norm = in.real();
+  loaded.settings.nonfinite = static_cast<NonFinite>(in.integer_up_to(2, "the non-finite policy"));
+  loaded.settings.nonfinite_patience = in.integer();
+  loaded.settings.seed = static_cast<std::uint64_t>(in.integer());
+  check_settings(loaded.settings);
+
+  expect_count(in, live.groups.size(), "groups");
+  for (std::size_t index = 0; index < live.groups.size(); ++index) {
+    GroupRecord& group = loaded.groups[index];
+    place = "group " + std::to_string(index) + ": ";
+    const Options saved = read_options(in, group.options);
+    group.options = keep_addresses(saved, group.options);
+    check_options(group.options, live.parameters.front().weight.device);
+    expect_count(in, group.end - group.begin, "parameters");
+    for (std::size_t position = group.begin; position < group.end; ++position) {
+      place = label_of(live.parameters[position], position) + ": ";
+      loaded.states.push_back(read_parameter(in, live.parameters[position], saved, group, execution));
+    }
+  }
+  place.clear();
+  in.finish();
+  return loaded;
+}
+
+}  // namespace
+
+void write_state_file(std::ostream& out, const Contents& contents, const Execution& execution) {
+  Writer::write(out, [&](Writer& body) {
+    body.real(contents.settings.max_grad_norm);
+    body.integer(static_cast<std::int64_t>(contents.settings.nonfinite));
+    body.integer(contents.settings.nonfinite_patience);
+    body.integer(static_cast<std::int64_t>(contents.settings.seed));
+    body.count(contents.groups.size());
+    for (const GroupRecord& group : contents.groups) write_group(body, group, contents, execution);
+  });
+}
+
+Contents read_state_file(std::istream& in, const Contents& live, const Execution& execution) {
+  std::string place;
+  try {
+    Reader reader(in);
+    return read_body(reader, live, place, execution);
+  } catch (const Error& error) {  // nothing here touches a GPU, so the file is to blame
+    throw CheckpointError(place + error.what());
+  } catch (const std::ios::failure& error) {
+    throw CheckpointError(std::string("it could not be read: ") + error.what());
+  }
+}
+
+}  // namespace leanstep::owning

@@ -1,0 +1,35 @@
+// One step of an Optimizer, over all its groups.
+#pragma once
+
+#include <vector>
+
+#include "owning/contents.h"
+#include "owning/monitor.h"
+
+namespace leanstep::owning {
+
+// Holds the workspace and the counters, on the parameters' device.
+class Stepper {
+ public:
+  explicit Stepper(Device device) : device_(device), monitor_(device, {}) {}
+
+  // Checks the tensors of the last group, which is new, and makes room for it. If it throws, no count has changed.
+  void admit_last_group(const Contents& contents, const Execution& execution);
+
+  void step(const Contents& contents, const Execution& execution, const LossScale& loss_scale);
+
+  std::vector<Health> health(const Execution& execution) const { return monitor_.health(execution); }
+
+ private:
+  void reserve(std::size_t bytes);
+  void throw_if_nonfinite(const Contents& contents, const std::vector<Health>& before,
+                          const Execution& execution) const;
+
+  Device device_;
+  Monitor monitor_;
+  Buffer workspace_;
+  std::vector<Buffer> retired_;  // a captured graph may still use an outgrown workspace
+  bool captured_ = false;
+};
+
+}  // namespace leanstep::owning

@@ -1,0 +1,68 @@
+#include "memory_calls.h"
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+#include "leanstep/errors.h"
+#include "runtime_calls.h"
+
+namespace leanstep::cuda {
+namespace {
+
+// Makes `device` current for the duration of `call`.
+template <class Call>
+cudaError_t on_device(int device, Call call) noexcept {
+  int previous = device;
+  cudaError_t status = cudaGetDevice(&previous);
+  if (status == cudaSuccess && previous != device) status = cudaSetDevice(device);
+  if (status == cudaSuccess) {
+    status = call();
+    if (previous != device) restore_device(previous);
+  }
+  if (status != cudaSuccess) cudaGetLastError();  // so that a later call does not report it again
+  return status;
+}
+
+[[noreturn]] void fail(cudaError_t status, const std::string& action, int device) {
+  throw DeviceError("CUDA could not " + action + " on cuda:" + std::to_string(device) + ": " +
+                    cudaGetErrorString(status));
+}
+
+}  // namespace
+
+void* allocate(std::size_t bytes, int device) {
+  void* data = nullptr;
+  const cudaError_t status = on_device(device, [&] { return cudaMalloc(&data, bytes); });
+  if (status != cudaSuccess) fail(status, "allocate " + std::to_string(bytes) + " bytes for the optimizer", device);
+  return data;
+}
+
+void copy(void* to, const void* from, std::size_t bytes, int device, void* stream) {
+  const cudaError_t status = on_device(device, [&] {
+    const cudaError_t enqueued = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream));
+    return enqueued == cudaSuccess ? cudaStreamSynchronize(static_cast<cudaStream_t>(stream)) : enqueued;
+  });
+  if (status != cudaSuccess) fail(status, "copy the optimizer's state", device);
+}
+
+void zero(void* data, std::size_t bytes, int device, void* stream) {
+  const cudaError_t status =
+      on_device(device, [&] { return cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream)); });
+  if (status != cudaSuccess) fail(status, "clear the optimizer's counters", device);
+}
+
+bool is_capturing(int device, void* stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  const cudaError_t status =
+      on_device(device, [&] { return cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture); });
+  if (status != cudaSuccess) fail(status, "query the stream", device);
+  return capture != cudaStreamCaptureStatusNone;
+}
+
+// This fails harmlessly when a static Optimizer outlives the CUDA runtime.
+void release(void* data, int device) noexcept {
+  on_device(device, [&] { return cudaFree(data); });
+}
+
+}  // namespace leanstep::cuda

@@ -1,0 +1,22 @@
+// Stands in for memory_calls.cpp in a build without CUDA, where require_device throws.
+#include "launch.h"
+#include "memory_calls.h"
+
+namespace leanstep::cuda {
+
+void* allocate(std::size_t /*bytes*/, int device) {
+  require_device(device);
+  return nullptr;
+}
+
+void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, int device, void* /*stream*/) {
+  require_device(device);
+}
+
+void zero(void* /*data*/, std::size_t /*bytes*/, int device, void* /*stream*/) { require_device(device); }
+
+bool is_capturing(int /*device*/, void* /*stream*/) { return false; }
+
+void release(void* /*data*/, int /*device*/) noexcept {}
+
+}  // namespace leanstep::cuda
