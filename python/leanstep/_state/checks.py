@@ -56,6 +56,14 @@ def whole_number(value: object, name: str, largest: int = 2**62) -> int:
     raise ValueError(f"{name} is {value!r}, but must be a whole number from 0 to {largest}")
 
 
+def check_entries(state: Mapping[str, Any], names: Sequence[str]) -> None:
+    """Raises for the edits to live state that torch's dispatcher trips over, before the library can name them."""
+    for name in names:
+        plain_tensor(state.get(name), name)
+    if type(state.get("key")) is not int or abs(state["key"]) > LARGEST_KEY:
+        raise ValueError(f"key is {state.get('key')!r} instead of a 64-bit integer")
+
+
 def check_values(values: Tensor, name: str, *, signed: bool) -> None:
     if not values.is_floating_point():
         raise TypeError(f"{name} is {values.dtype} instead of a floating-point type")

@@ -106,7 +106,14 @@ def _fits(state: Mapping[str, Any], spec: Spec, param: Tensor) -> bool:
     if stored.layout is not torch.strided or (stored.dtype, stored.device) != (spec.dtype, param.device):
         return False
     order = state["order"] if spec.shape == local(param).shape and not spec.name.endswith(HEADER) else 0
-    return stored.shape == spec.shape and stored.permute(permutation(spec.shape, order)).is_contiguous()
+    if stored.shape != spec.shape or stored.untyped_storage().nbytes() < stored.nbytes:
+        return False
+    stride = 1
+    for dim in reversed(permutation(spec.shape, order)):
+        if spec.shape[dim] > 1 and stored.stride(dim) != stride:
+            return stored.numel() == 0
+        stride *= spec.shape[dim]
+    return True
 
 
 def is_ready(state: Mapping[str, Any], specs: Sequence[Spec], param: Tensor) -> bool:

@@ -94,11 +94,11 @@ def _pair_up(optimizer: Optimizer, groups: Sequence[Entries], states: Mapping[An
         raise ValueError(f"it has state for {min(map(repr, stray))}, which none of its groups lists")
     items = []
     for each, (number, position, param, label) in zip(ids, params, strict=True):
-        saved = states.get(each)
-        if saved is not None and not isinstance(saved, Mapping):
-            raise TypeError(f"the state of {label} is {type(saved).__name__} instead of a dict")
-        if saved:
-            items.append(_Item(param, position, label, number, saved))
+        state = states.get(each)
+        if state is not None and not isinstance(state, Mapping):
+            raise TypeError(f"the state of {label} is {type(state).__name__} instead of a dict")
+        if state:
+            items.append(_Item(param, position, label, number, state))
     return items
 
 

@@ -1,0 +1,93 @@
+"""Checkpoints of every format that has been released, which every later version must load and continue from."""
+
+import functools
+import io
+import lzma
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoint_tools import allowed_share, assert_same_moves
+from fixtures.write_format import EVERY, STEPS, make_params, take_steps
+
+import leanstep
+import reference
+from leanstep.checkpoint import FORMAT_VERSION
+from support.cases import CASES
+from support.runs import clone_params
+
+VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+@functools.cache
+def records(version):
+    packed = (Path(__file__).with_name("fixtures") / f"format-{version}.pt.xz").read_bytes()
+    return torch.load(io.BytesIO(lzma.decompress(packed)), weights_only=True)
+
+
+def over_records(half_weights):
+    chosen = [
+        pytest.param(record, id=f"{version}-{name}")
+        for version in VERSIONS
+        for name, record in records(version).items()
+        if (record["weights"] is not None) == half_weights
+    ]
+    return pytest.mark.parametrize("record", chosen)
+
+
+def loaded(record, params):
+    opt = getattr(leanstep, record["optimizer"])(params, **record["storage"])
+    opt.load_state_dict(record["state_dict"])
+    return opt
+
+
+def exact_run(record, dtype):
+    """The float64 reference at the step at which the record was saved."""
+    params = clone_params(make_params(record["shapes"], dtype), dtype=torch.float64)
+    opt = getattr(reference, record["optimizer"])(params, **record["options"])
+    take_steps(opt, params, range(STEPS))
+    return opt, params
+
+
+def test_every_optimizer_and_state_format_has_a_fixture():
+    saved = [record for version in VERSIONS for record in records(version).values()]
+    assert {record["optimizer"] for record in saved} >= {case.optimizer for case in CASES}
+    states = [state for record in saved for state in record["state_dict"]["state"].values()]
+    assert set("".join(str(state["formats"]) for state in states)) >= set("12345678")
+    headers = [state["exp_avg_sq_header"] for state in states if "exp_avg_sq_header" in state]
+    assert any((header[..., 1] != header[..., 2]).any() for header in headers), "no grid has two segments"
+
+
+@over_records(half_weights=False)
+def test_a_fixture_decodes_to_its_values_and_continues(record, device):
+    exact, exact_params = exact_run(record, torch.float32)
+    start = clone_params(exact_params)
+    layouts = make_params(record["shapes"], torch.float32)
+    params = [
+        torch.nn.Parameter(torch.empty_like(like, device=device).copy_(weight.detach()))
+        for like, weight in zip(layouts, start, strict=True)
+    ]
+    opt = loaded(record, params)
+    for p, expected in zip(params, record["moments"], strict=True):
+        moments = {name: moment.flatten()[::EVERY].cpu() for name, moment in opt.moments(p).items()}
+        torch.testing.assert_close(moments, {k: torch.tensor(v) for k, v in expected.items()}, rtol=1e-6, atol=0)
+
+    take_steps(opt, params, range(STEPS, 2 * STEPS))
+    take_steps(exact, exact_params, range(STEPS, 2 * STEPS))
+    share = allowed_share(record["optimizer"], record["storage"].get("state_bits", 8))
+    assert_same_moves(params, exact_params, start, share)
+
+
+@over_records(half_weights=True)
+def test_a_fixtures_residual_continues(record, device):
+    """With its residual, a 16-bit weight is the exact one rounded once."""
+    dtype = record["weights"][0].dtype
+    params = clone_params(record["weights"], device)
+    take_steps(loaded(record, params), params, range(STEPS, 2 * STEPS))
+    exact, exact_params = exact_run(record, dtype)
+    take_steps(exact, exact_params, range(STEPS, 2 * STEPS))
+    weight, expected = params[0].detach().cpu().double(), exact_params[0].detach()
+    nearest, first = expected.to(dtype).double(), record["weights"][0].double()
+    # Each of the six steps may lose a 256th of the last place, which decides a near tie.
+    slack = 2 * (2 * STEPS / 256) * torch.finfo(dtype).eps * torch.maximum(expected.abs(), first.abs())
+    assert ((weight - expected).abs() <= (nearest - expected).abs() + slack).all()

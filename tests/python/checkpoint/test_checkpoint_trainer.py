@@ -1,0 +1,67 @@
+"""Trainer's resume_from_checkpoint, on a tiny model with random weights."""
+
+import pytest
+import torch
+from checkpoint_tools import assert_same_moves
+
+import leanstep
+from support.runs import assert_identical, snapshot
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+
+
+def train(folder, name, dtype=torch.float32, resume=None, **options):
+    """Six steps, with a checkpoint after three. Without a `name`, by torch's AdamW."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=70, max_position_embeddings=8, **sizes)
+    torch.manual_seed(0)
+    model = transformers.BertForSequenceClassification(config).to(dtype)
+    data = [{"input_ids": ids, "labels": int(ids[0]) % 2} for ids in torch.randint(70, (24, 8))]
+    args = transformers.TrainingArguments(
+        folder,
+        max_steps=6,
+        save_steps=3,
+        per_device_train_batch_size=4,
+        learning_rate=1e-3,
+        weight_decay=0.1,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    chosen = leanstep.hf.optimizer(args, name, **options) if name else None
+    trainer = transformers.Trainer(model, args, train_dataset=data, optimizer_cls_and_kwargs=chosen)
+    trainer.train(resume_from_checkpoint=resume and str(resume / "checkpoint-3"))
+    return trainer
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_generator():
+    with torch.random.fork_rng(devices=[]):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("adamw", torch.float32, {}),
+        ("adamw", torch.bfloat16, {}),
+        ("lion", torch.float16, {"master_bits": 24}),
+        ("adafactor", torch.bfloat16, {"master_bits": 32}),
+    ],
+    ids=str,
+)
+def test_a_run_resumes_bit_for_bit(name, dtype, options, tmp_path):
+    whole = train(tmp_path / "whole", name, dtype, **options)
+    resumed = train(tmp_path / "resumed", name, dtype, tmp_path / "whole", **options)
+    assert not (tmp_path / "resumed" / "checkpoint-3").exists()
+    assert_identical(snapshot(resumed.optimizer), snapshot(whole.optimizer))
+
+
+def test_a_run_of_torchs_adamw_resumes_in_8_bits(tmp_path):
+    whole = train(tmp_path / "whole", None)
+    resumed = train(tmp_path / "resumed", "adamw", resume=tmp_path / "whole")
+    saved = type(whole.model).from_pretrained(tmp_path / "whole" / "checkpoint-3")
+    weights = [[t.bert.encoder.layer[0].intermediate.dense.weight] for t in (resumed.model, whole.model, saved)]
+    assert resumed.optimizer.state[weights[0][0]]["exp_avg"].dtype == torch.int8
+    assert_same_moves(*weights, 0.05)
