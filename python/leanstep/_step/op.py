@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from leanstep import _native
+from leanstep._callers import is_creating_state
 from leanstep._devices import execution_on, is_capturing
 from leanstep._step.capture import check_capture
 from leanstep._step.monitor import StepFacts, abridge, label_of
 from leanstep._step.owner import Conditions, Owner
+from leanstep._step.transit import add_over_ranks
 from leanstep.errors import NonFiniteError
 
 if TYPE_CHECKING:
@@ -74,34 +76,34 @@ def _summarize(
         by_ranks[part.ranks] = by_ranks[part.ranks] + summary.to(lead) if part.ranks in by_ranks else summary.to(lead)
     for shard_ranks, summary in by_ranks.items():
         if shard_ranks is not None:
-            torch.distributed.all_reduce(summary, group=shard_ranks)
+            add_over_ranks(summary, shard_ranks)
     total = (
         functools.reduce(torch.add, by_ranks.values()) if parts else torch.zeros(2, dtype=torch.float64, device=lead)
     )
     if ranks is not None:
-        torch.distributed.all_reduce(total, group=ranks)
+        add_over_ranks(total, ranks)
     return total
 
 
 def _exchange(workspace: Tensor, ranks: ProcessGroup, start: int, count: int) -> None:
-    torch.distributed.all_reduce(workspace[start : start + count], group=ranks)
+    add_over_ranks(workspace[start : start + count], ranks)
 
 
 def _lead_device(parts: Sequence[_Part], ranks: ProcessGroup | None) -> torch.device:
     """Where sums over all parameters are formed."""
     if gpus := [part.device for part in parts if part.device.type == "cuda"]:
         return gpus[0]
-    if ranks is not None and not parts:  # a rank with nothing to step has to join the others on their kind of device
-        backend = torch.distributed.get_backend(ranks)
-        if backend == "nccl" or ("nccl" in backend and torch.cuda.is_initialized()):
-            return torch.device("cuda", torch.cuda.current_device())
+    # A rank with nothing to step has to join the others on their kind of device.
+    idle = ranks is not None and not parts
+    if idle and "nccl" in torch.distributed.get_backend_config(ranks) and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
 def _on_any_rank(flag: Tensor, peers: Sequence[ProcessGroup], lead: torch.device) -> Tensor:
     flag = flag.to(lead, torch.float32, copy=True)
     for group in peers:
-        torch.distributed.all_reduce(flag, group=group)
+        add_over_ranks(flag, group)
     return flag
 
 
@@ -147,6 +149,9 @@ def _step(
         own = [_readable_on(device, value, alive) for value in values[group]] if live_options else values[group]
         bits, smallest, master_bits = storage[3 * group : 3 * group + 3]
         parts.append(_Part(_native.Step(rule, own, (bits, smallest, master_bits), members), device, shard_ranks))
+
+    if optimizer and optimizer.monitor.steps == 0 and is_creating_state():
+        return  # counting it would shift the bias correction, and whatever else a rule does at its first step
 
     lead = _lead_device(parts, ranks)
     capturing = is_capturing(lead)
@@ -256,5 +261,11 @@ def _describe_bad_gradients(count: int, optimizer: Owner | None) -> str:
     )
 
 
+def _fake_step(rule: str, params: list[Tensor], *_: object) -> None:
+    """One meta tensor among real ones also sends the op here, and that step must not pass in silence."""
+    if any(type(param) in (Tensor, torch.nn.Parameter) and not param.is_meta for param in params):
+        raise RuntimeError("a weight, a gradient or some state is on the meta device. Move it back before the step")
+
+
 torch.library.impl("leanstep::step", "default", _step)
-torch.library.register_fake("leanstep::step", lambda *arguments: None)
+torch.library.register_fake("leanstep::step", _fake_step)

@@ -225,6 +225,15 @@ class Optimizer(torch.optim.Optimizer):
             keys.append(key)
             positions.append(position)
 
+    def _check_edited_state(self) -> None:
+        for settled in self._settled.values():
+            try:
+                if settled.state:
+                    _state.check_entries(settled.state, settled.names)
+            except (TypeError, ValueError) as error:
+                label = self._owner.labels[settled.position]
+                raise ValueError(f"{label}: {error}. Load its state again, or clear it") from None
+
     def _call_op(self) -> None:
         """Everything here is traced by torch.compile."""
         settings.check_shared(self.param_groups)
@@ -289,11 +298,13 @@ class Optimizer(torch.optim.Optimizer):
         try:
             with torch.no_grad():
                 self._call_op()
-        except Exception:
+        except Exception as error:
             # GradScaler removes these only after a step that returns. Left behind, they would spoil every later one.
             if "found_inf" in self.__dict__:
                 del self.__dict__["found_inf"]
                 self.__dict__.pop("grad_scale", None)
+            if isinstance(error, RuntimeError):  # the dispatcher's, which names no parameter
+                self._check_edited_state()
             raise
         return loss
 
