@@ -1,7 +1,4 @@
 include(${leanstep_SOURCE_DIR}/third_party/googletest.cmake)
 
-foreach(folder simt cpp)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
-endforeach()
+add_subdirectory(simt)
+add_subdirectory(cpp)
