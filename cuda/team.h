@@ -172,7 +172,10 @@ class Team {
   class Writer {
    public:
     LEANSTEP_INLINE Writer(Team& /*team*/, T* data, const Block& /*block*/) : data_(data) {}
-    LEANSTEP_INLINE void set(int slot, Lane<T> x) { values_[slot] = x; }
+    template <bool kMayBeNegative = true>
+    LEANSTEP_INLINE void set(int slot, Lane<T> x) {
+      values_[slot] = x;
+    }
 
     LEANSTEP_INLINE void flush(Team& team, const Block& block) {
       const int64_t start = block.start + team.lane_ * kRun;

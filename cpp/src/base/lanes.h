@@ -78,6 +78,12 @@ LEANSTEP_INLINE float divide(float a, float b) { return a / b; }
 LEANSTEP_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
 #endif
 
+// `largest` is not negative.
+template <class Floats>
+LEANSTEP_INLINE Floats greater_magnitude(Floats x, Floats largest) {
+  return greater(magnitude(x), largest);
+}
+
 template <class Floats>
 LEANSTEP_INLINE auto is_finite(Floats x) {
   return magnitude(x) <= kLargestFloat;

@@ -14,7 +14,10 @@ LEANSTEP_INLINE To load_raw(const void* from) {
 
 LEANSTEP_INLINE Floats load(const float* from) { return load_raw<Raw<float>>(from); }
 LEANSTEP_INLINE Ints load(const int32_t* from) { return load_raw<Raw<int32_t>>(from); }
-LEANSTEP_INLINE void store(float* to, Floats x) { memcpy(to, &x.v, sizeof(x.v)); }
+template <bool kMayBeNegative = true>
+LEANSTEP_INLINE void store(float* to, Floats x) {
+  memcpy(to, &x.v, sizeof(x.v));
+}
 
 template <class Narrow>
 LEANSTEP_INLINE Ints load(const Narrow* from) {
@@ -33,11 +36,11 @@ LEANSTEP_INLINE Ints load(const Narrow* from) {
 #endif
 }
 
-template <class Narrow>
+template <bool kMayBeNegative, class Narrow>
 LEANSTEP_INLINE void store(Narrow* to, Ints x) {
   constexpr bool kSigned = std::is_signed_v<Narrow>;
 #if LEANSTEP_WIDTH == 16
-  const auto words = RawWords(kSigned ? x.v : greater(x, 0).v);
+  const auto words = RawWords(kSigned || !kMayBeNegative ? x.v : greater(x, 0).v);
   if constexpr (sizeof(Narrow) == 1) {
     const __m128i packed = kSigned ? _mm512_cvtsepi32_epi8(words) : _mm512_cvtusepi32_epi8(words);
     memcpy(to, &packed, sizeof(packed));

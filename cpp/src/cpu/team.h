@@ -124,9 +124,9 @@ class Team {
       data_ = block.count % kWidth != 0 ? padded : target_;
     }
 
-    template <class Lanes>
+    template <bool kMayBeNegative = true, class Lanes>
     LEANSTEP_INLINE void set(int slot, Lanes x) {
-      store(data_ + slot * kWidth, x);
+      store<kMayBeNegative>(data_ + slot * kWidth, x);
     }
 
     LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {

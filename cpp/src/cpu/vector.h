@@ -70,9 +70,11 @@ struct Ints {
   LEANSTEP_INLINE Ints(Raw<int32_t> raw) : v(raw) {}          // NOLINT(google-explicit-constructor)
   LEANSTEP_INLINE Ints(int32_t x) : v(Raw<int32_t>{} + x) {}  // NOLINT(google-explicit-constructor)
 
-  friend LEANSTEP_INLINE Ints operator+(Ints a, Ints b) { return a.v + b.v; }
-  friend LEANSTEP_INLINE Ints operator-(Ints a, Ints b) { return a.v - b.v; }
-  friend LEANSTEP_INLINE Ints operator*(Ints a, Ints b) { return a.v * b.v; }
+  LEANSTEP_INLINE Raw<uint32_t> wrapping() const { return Raw<uint32_t>(v); }
+
+  friend LEANSTEP_INLINE Ints operator+(Ints a, Ints b) { return Raw<int32_t>(a.wrapping() + b.wrapping()); }
+  friend LEANSTEP_INLINE Ints operator-(Ints a, Ints b) { return Raw<int32_t>(a.wrapping() - b.wrapping()); }
+  friend LEANSTEP_INLINE Ints operator*(Ints a, Ints b) { return Raw<int32_t>(a.wrapping() * b.wrapping()); }
   friend LEANSTEP_INLINE Ints operator&(Ints a, Ints b) { return a.v & b.v; }
   friend LEANSTEP_INLINE Ints operator|(Ints a, Ints b) { return a.v | b.v; }
   friend LEANSTEP_INLINE Ints operator<<(Ints a, int bits) { return a.v << bits; }
@@ -112,8 +114,8 @@ LEANSTEP_INLINE Ints magnitude(Ints x) { return x.v < 0 ? -x.v : x.v; }
 LEANSTEP_INLINE Ints lesser(Ints a, Ints b) { return a.v < b.v ? a.v : b.v; }
 LEANSTEP_INLINE Ints greater(Ints a, Ints b) { return a.v > b.v ? a.v : b.v; }
 LEANSTEP_INLINE Ints lesser_unsigned(Ints a, Ints b) {
-  const auto x = Raw<uint32_t>(a.v);
-  const auto y = Raw<uint32_t>(b.v);
+  const auto x = a.wrapping();
+  const auto y = b.wrapping();
   return Raw<int32_t>(x < y ? x : y);
 }
 
@@ -140,6 +142,9 @@ LEANSTEP_INLINE Floats lesser(Floats a, Floats b) { return LEANSTEP_X86(min_ps)(
 LEANSTEP_INLINE Floats greater(Floats a, Floats b) { return LEANSTEP_X86(max_ps)(a.v, b.v); }
 LEANSTEP_INLINE Floats square_root(Floats x) { return LEANSTEP_X86(sqrt_ps)(x.v); }
 LEANSTEP_INLINE Ints round_to_int(Floats x) { return Raw<int32_t>(LEANSTEP_X86(cvtps_epi32)(x.v)); }
+#if LEANSTEP_WIDTH == 16
+LEANSTEP_INLINE Floats greater_magnitude(Floats x, Floats largest) { return _mm512_range_ps(x.v, largest.v, 0b1011); }
+#endif
 #ifdef __FMA__
 LEANSTEP_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return LEANSTEP_X86(fmadd_ps)(a.v, b.v, c.v); }
 #else

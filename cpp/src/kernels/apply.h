@@ -28,7 +28,7 @@ class BlockStep {
         largest_weight_(Weights::largest(work)),
         in_(team, work, block),
         out_(team, work, block) {
-    if constexpr (kIsSquare<Formats::kSecond>) floor_ = c_.eps * (1.0F / 256);
+    if constexpr (Formats::kFirst == Format::kRatio8) c_.eps = RatioGrid::storable(c_.eps);
   }
 
   // Steps slots for as long as no guard could be needed, and returns the first that is left. The results are those of
@@ -60,9 +60,11 @@ class BlockStep {
 
   LEANSTEP_INLINE void store(Team& team, const Work& work, const Record& record, const Block& block,
                              const typename Team::Array& noise) {
-    auto first = in_.first.fit(team, block, Update::kEmphasis);
-    auto second = in_.second.fit(team, block, Update::kEmphasis);
-    auto third = in_.third.fit(team, block, Update::kEmphasis);
+    Hints hints{Update::kEmphasis, 0};
+    if constexpr (Formats::kHasSecond) hints.eps = c_.eps;
+    auto first = in_.first.fit(team, block, hints);
+    auto second = in_.second.fit(team, block, hints);
+    auto third = in_.third.fit(team, block, hints);
     out_.store(team, work, block, WeightPhases::advance(record.weight_phase, block.start));
     encode(team, block, noise, first, second, third);
   }
@@ -92,17 +94,7 @@ class BlockStep {
   }
 
   LEANSTEP_INLINE void collect(int slot, Element<Floats>& e) {
-    if constexpr (kIsSquare<Formats::kSecond>) {
-      // A root far below eps has no effect on the step, and would only stretch its block's grid. It is raised to a
-      // floor, unless there is nothing at all to store.
-      const Floats floored = greater(e.second.root, floor_);
-      Ints contents = as_bits(e.second.root);
-      if constexpr (Formats::kFirst == Format::kRatio8) {
-        contents = contents | as_bits(e.first.value);
-        e.first.value = divide(e.first.value, floored);
-      }
-      e.second.root = select(contents == 0, 0.0F, floored);
-    }
+    if constexpr (Formats::kFirst == Format::kRatio8) e.first.value = divide(e.first.value, e.second.root + c_.eps);
     out_.set(slot, e.weight);
     in_.first.collect(slot, e.first);
     in_.second.collect(slot, e.second);
@@ -112,7 +104,6 @@ class BlockStep {
   typename Update::Coefficients c_;
   float grad_gain_;
   float largest_weight_;
-  float floor_ = 0;
   Elements<Team, Update, Formats, Weights> in_;
   typename Weights::template Output<Team> out_;
 };

@@ -11,6 +11,12 @@
 
 namespace leanstep {
 
+// What a rule can tell a codec about the values that matter.
+struct Hints {
+  int emphasis;  // see SignedGrid::around
+  float eps;     // what the rule adds to a root
+};
+
 // Methods with a kMayBend argument are cheaper when it is false, which is valid if bends() is.
 struct NoGrid {
   static LEANSTEP_INLINE void load_header() {}
@@ -35,7 +41,7 @@ class NoCodec : public NoGrid {
     return {};
   }
   LEANSTEP_INLINE void collect(int /*slot*/, const Moment<Floats>& /*moment*/) {}
-  LEANSTEP_INLINE NoEncoder fit(Team& /*team*/, const Block& /*block*/, int /*emphasis*/) { return {}; }
+  LEANSTEP_INLINE NoEncoder fit(Team& /*team*/, const Block& /*block*/, const Hints& /*hints*/) { return {}; }
 };
 
 template <class Team>
@@ -50,7 +56,7 @@ class Float32Codec : public NoGrid {
     return {in_[slot]};
   }
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) { out_.set(slot, moment.value); }
-  LEANSTEP_INLINE NoEncoder fit(Team& team, const Block& block, int /*emphasis*/) {
+  LEANSTEP_INLINE NoEncoder fit(Team& team, const Block& block, const Hints& /*hints*/) {
     out_.flush(team, block);
     return {};
   }
@@ -75,7 +81,8 @@ struct Encoder {
   // `offset` lies in (-0.5, 0.5).
   template <bool kMayBend>
   LEANSTEP_INLINE void encode(int slot, const typename Team::Floats& offset) {
-    out.set(slot, round_to_int(grid.template locate<kMayBend>(values[slot], inverse_spacing, offset)));
+    const auto code = round_to_int(grid.template locate<kMayBend>(values[slot], inverse_spacing, offset));
+    out.template set<kMayBend || !std::is_same_v<Code, std::uint8_t>>(slot, code);  // only a zero lands below code 0
   }
 
   // Every lane has read the old header by now: fitting the grid took a reduction over values decoded with it.
@@ -154,38 +161,47 @@ class SquareCodec : public Codes<Team, Code, RootGrid<Code>> {
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
     this->pending_.set(slot, moment.root);
     high_ = greater(high_, as_bits(moment.root));
-    below_low_ = lesser_unsigned(below_low_, as_bits(moment.root) - 1);  // zero wraps around, and so is left out
+    low_ = lesser(low_, as_bits(moment.root));
   }
 
-  LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, int /*emphasis*/) {
-    const int32_t low = team.min(below_low_) + 1;
-    const auto range = static_cast<uint32_t>(greater(team.max(high_) - low, 0));
-    Grid grid = Grid::uniform(low, range);
-    if (Grid::kCanBend && range > Grid::kOrdinaryRange) {
-      mark<Detour::kStretchedBlock>();
-      grid = Grid::around(low, range, lesser(mean_above(team, block, low), range));
+  LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, const Hints& hints) {
+    // A root far below eps has no effect on the step, and would only stretch the grid. It is stored as zero.
+    const int32_t floor = greater(as_bits(hints.eps) - 12 * kOctave, 40 * kOctave);
+    const int32_t low = team.min(low_);
+    const int32_t high = team.max(high_);
+    const bool has_zeros = low < floor || block.count < kBlockSize;
+    const uint32_t range = static_cast<uint32_t>(high) - static_cast<uint32_t>(low);
+    if (!has_zeros && (range <= Grid::kOrdinaryRange || !Grid::kCanBend)) {
+      return this->encoder(team, block, Grid::uniform(low, range));
     }
-    return this->encoder(team, block, grid);
+    mark<Detour::kStretchedBlock>();
+    const Grid grid = high < floor ? Grid{} : fit_above(team, block, floor, high);
+    return this->encoder(team, block, has_zeros && high >= floor ? grid.with_zeros() : grid);
   }
 
  private:
-  // Of the non-zero values' bits. One sum holds their count above bit 22 and their total below it.
-  LEANSTEP_INLINE uint32_t mean_above(Team& team, const Block& block, int32_t low) const {
-    Ints packed = 0;
+  LEANSTEP_INLINE Grid fit_above(Team& team, const Block& block, int32_t floor, int32_t high) const {
+    Ints least = high - floor;
+    Ints packed = 0;  // the count of values above bit 22, and the total of their top bits below it
     LEANSTEP_UNROLL
     for (int slot = 0; slot < team.slots(block); ++slot) {
-      const Ints above = as_bits(this->pending_[slot]) - low;
+      const Ints above = as_bits(this->pending_[slot]) - floor;
+      least = lesser_unsigned(least, above);
       packed = packed + select(above < 0, Ints(0), (above >> 17) + (1 << 22));
     }
+    const int32_t low = team.min(least);
+    const auto range = static_cast<uint32_t>(high - floor - low);
+    if constexpr (!Grid::kCanBend) return Grid::uniform(floor + low, range);
     const int32_t sum = team.sum(packed);
-    return static_cast<uint32_t>(round_to_int(divide(to_float(sum & 0x3fffff) * 0x1p16F, to_float(sum >> 22)))) * 2;
+    const int32_t mean = round_to_int(divide(to_float(sum & 0x3fffff), to_float(sum >> 22)) * 0x1p17F) + (1 << 16);
+    return Grid::around(floor + low, range, lesser(static_cast<uint32_t>(greater(mean - low, 0)), range));
   }
 
   Ints high_ = 0;
-  Ints below_low_ = 0x7effffff;
+  Ints low_ = INT32_MAX;
 };
 
-// Stores a moment's `value`, which the caller has divided by the second moment's root.
+// Stores a moment's `value`, which the caller has divided by the second moment's root plus eps.
 template <class Team>
 class RatioCodec : public Codes<Team, std::int8_t, RatioGrid> {
  public:
@@ -201,11 +217,14 @@ class RatioCodec : public Codes<Team, std::int8_t, RatioGrid> {
 
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
     this->pending_.set(slot, moment.value);
-    largest_ = greater(magnitude(moment.value), largest_);
+    largest_ = greater_magnitude(moment.value, largest_);
   }
 
-  LEANSTEP_INLINE Encoder<Team, std::int8_t, RatioGrid> fit(Team& team, const Block& block, int /*emphasis*/) {
-    return this->encoder(team, block, RatioGrid::up_to(as_float(team.max(as_bits(largest_)))));
+  // The first moment that a decoded value stands for.
+  LEANSTEP_INLINE Floats scale(Floats ratio, Floats root) const { return ratio * (root + this->grid_.eps()); }
+
+  LEANSTEP_INLINE Encoder<Team, std::int8_t, RatioGrid> fit(Team& team, const Block& block, const Hints& hints) {
+    return this->encoder(team, block, RatioGrid::up_to(as_float(team.max(as_bits(largest_))), hints.eps));
   }
 
  private:
@@ -235,10 +254,10 @@ class SignedCodec : public Codes<Team, Code, SignedGrid<Code>> {
     packed_ = packed_ + top_bits + (lesser(top_bits, 1) << 20);
   }
 
-  LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, int emphasis) {
+  LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, const Hints& hints) {
     const int32_t sum = team.sum(packed_);
     const int32_t typical = round_to_int(divide(to_float(sum & 0xfffff), to_float(greater(sum >> 20, 1)))) << 20;
-    return this->encoder(team, block, Grid::around(typical, team.max(largest_), emphasis));
+    return this->encoder(team, block, Grid::around(typical, team.max(largest_), hints.emphasis));
   }
 
  private:

@@ -31,15 +31,16 @@ struct Convert {
         if constexpr (kRatio) moment.value = select(root > 0.0F, clamp(divide(moment.value, root), 0x1p120F), 0.0F);
         codec.collect(slot, moment);
       } else {
-        const Floats value = codec.decode(slot).value;
-        values.collect(slot, {lesser(kRatio ? value * root : value, kLargestFloat)});
+        Floats value = codec.decode(slot).value;
+        if constexpr (kRatio) value = codec.scale(value, root);
+        values.collect(slot, {lesser(value, kLargestFloat)});
       }
     }
     if constexpr (kQuantize) {
-      auto encoder = codec.fit(team, block, UpdateTraits::kEmphasis);
+      auto encoder = codec.fit(team, block, Hints{UpdateTraits::kEmphasis, 0});
       encode(team, block, noise, encoder);
     } else {
-      values.fit(team, block, 0);
+      values.fit(team, block, Hints{});
     }
   }
 

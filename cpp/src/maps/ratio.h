@@ -1,6 +1,6 @@
-// The map for a first moment m that has a second moment beside it. It stores m / sqrt(v), linearly against the block's
-// largest. That ratio has the same scale for every element whatever its gradient, so a neighbour can neither freeze an
-// update nor blow it up.
+// The map for a first moment m that has a second moment beside it. It stores m / (sqrt(v) + eps), linearly against the
+// block's largest. That is Adam's update: it has the same scale for every element whatever its gradient, so a
+// neighbour can neither freeze it nor blow it up, and the rule has already paid for the division.
 #pragma once
 
 #include "base/lanes.h"
@@ -11,20 +11,28 @@ struct RatioGrid {
   static constexpr int kHeaderWords = 1;
   static constexpr float kLargestCode = 127;
 
-  float spacing;
+  // The spacing above the eps. Each is a positive float without its sign and its last 15 bits.
+  uint32_t word;
+
+  LEANSTEP_INLINE float spacing() const { return as_float(static_cast<int32_t>(word >> 16U << 15U)); }
+  LEANSTEP_INLINE float eps() const { return as_float(static_cast<int32_t>((word & 0xffffU) << 15U)); }
+
+  // The nearest eps that a header can hold, which is within 0.2%.
+  static LEANSTEP_INLINE float storable(float eps) { return as_float((as_bits(eps) + 0x4000) & 0x7fff8000); }
 
   // The lower bound keeps the reciprocal finite in a block of zeros.
-  static LEANSTEP_INLINE RatioGrid up_to(float largest) {
-    return {greater(largest * (1 / kLargestCode), 2 * kSmallestFloat)};
+  static LEANSTEP_INLINE RatioGrid up_to(float largest, float storable_eps) {
+    const auto spacing = static_cast<uint32_t>(greater(as_bits(largest * (1 / kLargestCode)), 2 * kOctave));
+    return {(spacing + 0x7fffU) >> 15U << 16U | static_cast<uint32_t>(as_bits(storable_eps)) >> 15U};
   }
 
   template <class Ints>
   LEANSTEP_INLINE auto decode(Ints code) const {
-    return to_float(code) * spacing;
+    return to_float(code) * spacing();
   }
 
   static LEANSTEP_INLINE bool bends() { return false; }
-  LEANSTEP_INLINE float inverse_spacing() const { return divide(1.0F, spacing); }
+  LEANSTEP_INLINE float inverse_spacing() const { return divide(1.0F, spacing()); }
 
   template <bool kMayBend, class Floats>
   LEANSTEP_INLINE Floats locate(const Floats& ratio, float inverse, const Floats& offset) const {

@@ -3,7 +3,8 @@
 //
 // Code 0 is exactly zero. The other 8-bit codes lie on two segments that meet at a knee. In an ordinary block both
 // have the same spacing. When a spike or a dead element stretches the range, the segment that holds most values gets
-// 222 fine intervals and the other 32 coarse ones.
+// 222 fine intervals and the other 32 coarse ones. Equal spacings promise that no code is 0 (unless the whole header
+// is), which saves an ordinary block the test.
 #pragma once
 
 #include "base/lanes.h"
@@ -52,16 +53,23 @@ struct RootGrid {
     return {low, coarse, static_cast<int32_t>(fine)};
   }
 
+  LEANSTEP_INLINE RootGrid with_zeros() const {
+    return {low, lower_spacing, kCanBend && !bends() ? upper_spacing + 1 : upper_spacing};
+  }
+
   template <bool kMayBend, class Ints>
   LEANSTEP_INLINE auto decode(const Ints& code) const {
     Ints bits = mul_add(code, lower_spacing, mul_add(-1, lower_spacing, low));
-    if constexpr (kCanBend && kMayBend) {
+    if constexpr (kCanBend && !kMayBend) return as_float(bits);
+    if constexpr (kCanBend) {
       bits = select(code > knee(), mul_add(code, upper_spacing, mul_add(-knee(), upper_spacing, knee_bits())), bits);
     }
     return as_float(select(code == 0, Ints(0), bits));
   }
 
-  LEANSTEP_INLINE float inverse_spacing() const { return divide(1.0F, to_float(lower_spacing)); }
+  LEANSTEP_INLINE float inverse_spacing() const {
+    return lower_spacing == 0 ? 0 : divide(1.0F, to_float(lower_spacing));
+  }
 
   // The position of `root` on the grid, plus `offset`. Zero lands far below code 0.
   template <bool kMayBend, class Floats>
