@@ -72,7 +72,8 @@ def distribute_like(part: Tensor, param: Any, *, by_row: bool) -> Tensor:
     if by_row and tuple(placements) != tuple(param.placements):
         shape, placements = (param.shape[0], *part.shape[1:]), param.placements
     strides = torch.empty(shape, device="meta").stride() if part.is_contiguous() else part.stride()
-    whole: Tensor = _dtensors().DTensor.from_local(
-        part, param.device_mesh, placements, shape=torch.Size(shape), stride=strides
-    )
+    # from_local would move the part to the mesh's device, away from a weight that is offloaded to the CPU.
+    wrap = _dtensors().DTensor
+    shell = wrap.from_local(part.to("meta"), param.device_mesh, placements, shape=torch.Size(shape), stride=strides)
+    whole: Tensor = wrap(part, shell._spec, requires_grad=False)
     return whole

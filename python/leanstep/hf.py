@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from leanstep.hf_callback import HealthCallback
 from leanstep.optim import OPTIMIZERS
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
-__all__ = ["optimizer"]
+__all__ = ["HealthCallback", "optimizer"]
 
 PREFIX = "leanstep_"
 

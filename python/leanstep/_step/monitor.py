@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep._callers import find_caller
-from leanstep._step.transit import HostCopy
+from leanstep._step.transit import HostCopy, add_over_ranks
 from leanstep.errors import NonFiniteError, NonFiniteWarning
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class Monitor:
             for buffer in sources:
                 vote.add_(buffer[:1].to(lead), alpha=2)
             for group in groups:
-                torch.distributed.all_reduce(vote, group=group)
+                add_over_ranks(vote, group)
             sources.append(vote)
         self._unread.append(_Reading(self.steps, facts, bool(groups), HostCopy(sources)))
         for buffer in self._buffers.values():

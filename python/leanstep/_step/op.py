@@ -154,9 +154,10 @@ def _step(
         return  # counting it would shift the bias correction, and whatever else a rule does at its first step
 
     lead = _lead_device(parts, ranks)
-    capturing = is_capturing(lead)
+    devices = {lead, *(part.device for part in parts)}
+    capturing = set(filter(is_capturing, devices))
     if capturing:
-        check_capture(rule, [values[group] for group in set(groups)], {part.device for part in parts}, nonfinite)
+        check_capture(rule, [values[group] for group in set(groups)], devices - capturing, nonfinite)
     observers = list(optimizer.observers) if optimizer else []
     if capturing and observers:
         raise ValueError("an Audit cannot follow the replays of a CUDA graph. Call its remove() before capturing")

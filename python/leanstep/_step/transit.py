@@ -1,11 +1,25 @@
-"""Reading a GPU's memory without waiting for it."""
+"""Moving a few numbers: from a GPU to the host without waiting for it, and between ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def add_over_ranks(values: Tensor, group: ProcessGroup) -> None:
+    """In place. CPU values, as FSDP2's offloading gives, go through the GPU if the group has only NCCL."""
+    if values.is_cpu and "cpu" not in torch.distributed.get_backend_config(group):
+        staged = values.cuda()
+        torch.distributed.all_reduce(staged, group=group)
+        values.copy_(staged)
+    else:
+        torch.distributed.all_reduce(values, group=group)
 
 
 class HostCopy:

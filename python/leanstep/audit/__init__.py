@@ -123,7 +123,7 @@ class Audit:
     def before_step(self, tensors: Mapping[int, tuple[Tensor, Tensor]]) -> None:
         optimizer = self._optimizer()
         assert optimizer is not None
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode():  # for its cheaper dispatch
             if self._known != len(self._labels) or not self._fits(tensors):
                 self._choose(optimizer, tensors)
             for sample in self._samples:
@@ -132,7 +132,7 @@ class Audit:
     def after_step(self, conditions: Conditions) -> None:
         optimizer = self._optimizer()
         assert optimizer is not None
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode():
             for sample in self._samples:
                 sample.after_step(conditions, optimizer.param_groups[0])
         self._steps += 1

@@ -79,8 +79,9 @@ class Rule(NamedTuple):
         return ("lr", "weight_decay", "maximize", *self.own_options)
 
     def read_options(self, group: Mapping[str, Any]) -> list[float | Tensor]:
+        """Floats, but for tensors on a GPU."""
         values = [group["betas"][int(name[-1]) - 1] if name[:4] == "beta" else group[name] for name in self.options]
-        return [0.0 if value is None else value for value in values]
+        return [value if getattr(value, "is_cuda", False) else float(value or 0) for value in values]
 
 
 RULES = {

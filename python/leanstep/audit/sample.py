@@ -53,6 +53,7 @@ class Sample:
 
     def __init__(self, rule: Rule, rows: list[Row], width: int, device: torch.device, rng: torch.Generator) -> None:
         self.rows, self.device, self._rule = rows, device, rule
+        self._groups = {row.group for row in rows}
         # One element from each of `width` equal stretches. In a smaller tensor some stretches are empty.
         edges = torch.stack([torch.arange(width + 1, device="cpu") * row.elements // width for row in rows])
         lengths = edges.diff()
@@ -99,26 +100,24 @@ class Sample:
 
     def _read_options(self, optimizer: Optimizer) -> dict[str, Tensor]:
         """A column for each option, and for each fact about the rows' weights."""
-        groups = {
-            index: self._rule.read_options(optimizer.param_groups[index]) for index in {r.group for r in self.rows}
-        }
-        on_host = {
-            index: [0.0 if isinstance(value, Tensor) and value.is_cuda else float(value) for value in values]
-            for index, values in groups.items()
-        }
-        lines = []
-        for row, weight, residual in zip(self.rows, self._weights, self._residuals, strict=True):
+        overrides = getattr(optimizer, "_overrides", {})  # leanstep.bnb's, for single parameters
+        groups = {index: self._rule.read_options(optimizer.param_groups[index]) for index in self._groups}
+        lines: list[list[float | Tensor]] = []
+        on_gpu = []
+        for i, (row, weight, residual) in enumerate(zip(self.rows, self._weights, self._residuals, strict=True)):
+            values = groups[row.group]
+            if row.position in overrides:
+                values = self._rule.read_options({**optimizer.param_groups[row.group], **overrides[row.position]})
             kind = torch.finfo(row.param.dtype)
             fraction = 1 if residual is None else 256.0 ** -residual.element_size()
-            lines.append([*on_host[row.group], weight is not None, kind.eps, kind.tiny, kind.max, fraction])
-        table = _upload(lines, self.device)
-        for index, values in groups.items():
+            lines.append([*values, weight is not None, kind.eps, kind.tiny, kind.max, fraction])
             for column, value in enumerate(values):
-                if isinstance(value, Tensor) and value.is_cuda:
-                    own = [
-                        i for i, row in enumerate(self.rows) if row.group == index
-                    ]  # rows are in their groups' order
-                    table[own[0] : own[-1] + 1, column] = value.reshape(())
+                if isinstance(value, Tensor):
+                    on_gpu.append((i, column, value))
+                    lines[i][column] = 0.0
+        table = _upload(lines, self.device)
+        for i, column, value in on_gpu:
+            table[i, column] = value.reshape(())
         names = (*self._rule.options, "stepping", "spacing", "tiny", "largest", "fraction")
         return dict(zip(names, table.split(1, dim=1), strict=True))
 
@@ -168,7 +167,8 @@ class Sample:
         exact = torch.where(sound & counted, target - before, 0.0)
         actual = torch.where(counted, after - before, 0.0)
         # Storing a weight moves it by up to one place, without bias. That much of a gap proves nothing.
-        place = torch.where(sound & counted, self._last_place(size) * columns["fraction"], 0.0)
+        finest = columns["fraction"].maximum(2.0**-23 / columns["spacing"])  # no residual is finer than fp32
+        place = torch.where(sound & counted, self._last_place(size) * finest, 0.0)
         gap = ((actual - exact).abs() - place).clamp(min=0)
         length = exact.abs()
         variance = place * torch.minimum(length + actual.abs(), place)

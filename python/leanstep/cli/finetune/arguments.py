@@ -16,6 +16,7 @@ from transformers.hf_argparser import DataClassType
 from transformers.training_args import OptimizerNames
 
 from leanstep import hf
+from leanstep.audit.rules import RULES
 from leanstep.cli.errors import CommandError
 from leanstep.cli.finetune.tasks import TASKS
 from leanstep.optim import OPTIMIZERS
@@ -57,6 +58,7 @@ class Settings:
     held_out: float
     max_length: int
     save_model: bool
+    audit: bool
     optim: str
     optimizer: hf.OptimizerSpec | None  # None for one of Trainer's own
     training: TrainingArguments
@@ -87,6 +89,7 @@ def _own_flags() -> argparse.ArgumentParser:
     add("--held_out", type=float, default=0.15, help="examples kept for scoring: a count or, below 1, a share")
     add("--max_length", type=int, default=128, help="cut texts to this many tokens")
     add("--save_model", action=argparse.BooleanOptionalAction, default=True, help="save the model in --output_dir")
+    add("--audit", action="store_true", help="compare a sample of the optimizer's steps with full precision")
     return parser
 
 
@@ -118,6 +121,9 @@ def _check(flags: dict[str, Any], typed: set[str]) -> None:
             f"there is no optimizer {optim!r}{guess or _suggestion(optim, _LEANSTEP_NAMES + _TRAINER_NAMES)}. "
             f"--optim takes {', '.join(_LEANSTEP_NAMES)}, and Trainer's names such as adamw_torch and adafactor"
         )
+    auditable = [hf.PREFIX + name for name, cls in OPTIMIZERS.items() if cls._rule in RULES]
+    if flags["audit"] and optim not in auditable:
+        raise CommandError(f"--audit cannot follow {optim}. It takes {', '.join(auditable)}")
     for name in _POSITIVE + _NOT_NEGATIVE:
         if not 0 <= flags[name] < math.inf or (flags[name] == 0 and name in _POSITIVE):
             raise CommandError(f"--{name} must be {'above 0' if name in _POSITIVE else '0 or more'}, not {flags[name]}")

@@ -78,6 +78,8 @@ def _build_trainer(settings: Settings, job: Job, timer: measure.StepTimer) -> Gu
     except OSError as error:
         raise CommandError(f"cannot write to --output_dir {settings.training.output_dir}: {error.strerror}") from None
     _check_flags_suit_the_job(trainer, job)
+    if settings.audit:
+        leanstep.hf.HealthCallback().add_to(trainer)
     shown = ", ".join(f"{key}={value}" for key, value in kwargs.items() if isinstance(value, int | float | str | tuple))
     print(f"Optimizer: {settings.optim}, {cls.__name__}({shown}) on {settings.training.device}")
     return trainer
@@ -139,5 +141,7 @@ def _summary(results: dict[str, Any], score: str, results_file: Path) -> str:
     rows["speed"] = f"{results['train_samples_per_second']:.1f} samples a second"
     if results.get("skipped_gradient_values"):
         rows["skipped"] = f"{results['skipped_gradient_values']:,} non-finite gradient values"
+    if "audit_distance" in results:
+        rows["audit"] = f"distance {results['audit_distance']:.3f}, step ratio {results['audit_step_ratio']:.3f}"
     rows["results"] = str(results_file)
     return "\n".join(["", results["optim"], *(f"  {name:<19}{value}" for name, value in rows.items())])

@@ -1,0 +1,92 @@
+"""Real processes on gloo that live for the session and run one check after another."""
+
+import datetime
+import gc
+import multiprocessing
+import os
+import pickle
+import sys
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 180  # seconds; only a hang comes near it
+
+
+def _serve(rank, world, store, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
+    limit = datetime.timedelta(seconds=TIMEOUT)
+    dist.init_process_group("gloo", store=dist.FileStore(store, world), rank=rank, world_size=world, timeout=limit)
+    gc.freeze()  # torch's state-dict calls each run a full collection
+    while True:
+        try:
+            request = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            check, arguments = pickle.loads(request)
+            with warnings.catch_warnings():
+                reply = pickle.dumps((True, check(*arguments)))
+        except BaseException:  # pytest's failures are not Exceptions
+            reply = pickle.dumps((False, traceback.format_exc()))
+        pipe.send_bytes(reply)
+
+
+class RankPool:
+    """Starts on first use, and again after a failure, which may have left ranks inside a collective."""
+
+    def __init__(self, world, make_folder):
+        self._world, self._make_folder = world, make_folder
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")  # all the pools share one import of torch
+        context.set_forkserver_preload(
+            ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"]
+        )
+        store = str(self._make_folder("ranks") / "store")
+        for rank in range(self._world):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self._world, store, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def run(self, check, *arguments):
+        """Call a module-level function on every rank, and return the results in the ranks' order."""
+        if not self._processes:
+            self._start()
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(pickle.dumps((check, arguments)))
+            return self._collect(check)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _collect(self, check):
+        results, deadline = {}, time.monotonic() + TIMEOUT
+        while pending := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(pending, max(deadline - time.monotonic(), 0))
+            if not ready:
+                pytest.fail(f"{check.__name__} hangs on the ranks {[self._pipes.index(pipe) for pipe in pending]}")
+            for pipe in ready:
+                passed, results[pipe] = pickle.loads(pipe.recv_bytes())
+                if not passed:
+                    pytest.fail(f"rank {self._pipes.index(pipe)} of {self._world}:\n{results[pipe]}", pytrace=False)
+        return [results[pipe] for pipe in self._pipes]
+
+    def stop(self):
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            process.kill()
+            process.join()
+            pipe.close()
+        self._processes, self._pipes = [], []

@@ -1,0 +1,139 @@
+"""DistributedDataParallel, alone and with ZeroRedundancyOptimizer."""
+
+import functools
+import math
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from rank_models import SHAPES, Weights, backward, weights_of
+from torch.nn.parallel import DistributedDataParallel
+
+import leanstep
+from support.cases import every_case, over
+from support.runs import assert_identical, relative_error, snapshot
+
+
+def zero(case, model, **options):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(model.parameters(), getattr(leanstep, case.optimizer), **case.options, **options)
+
+
+def train(model, opt, steps, start=0):
+    for step in range(start, start + steps):
+        backward(model, step)
+        opt.step()
+    return weights_of(model)
+
+
+def check_replica(case):
+    torch.manual_seed(dist.get_rank())
+    model = DistributedDataParallel(Weights(dtype=torch.bfloat16, seed=dist.get_rank()), gradient_as_bucket_view=True)
+    opt = case.build(model.parameters(), max_grad_norm=0.5)
+    train(model, opt, 10)
+    return snapshot(opt)
+
+
+@every_case
+def test_replicas_with_bf16_weights_stay_bit_identical(ranks, case):
+    first, second = ranks(2, check_replica, case)
+    assert_identical(first, second)
+    assert not torch.equal(first["weights"][0], Weights(dtype=torch.bfloat16).w0)
+
+
+def check_zero_equals_one_optimizer(case, shapes):
+    options = {"state_bits": 32, "max_grad_norm": 0.1}
+    model, twin = DistributedDataParallel(Weights(shapes)), DistributedDataParallel(Weights(shapes))
+    start = weights_of(model)
+    actual = train(model, zero(case, model, **options), 3)
+    expected = train(twin, case.build(twin.parameters(), **options), 3)
+    for p, q, first in zip(actual, expected, start, strict=True):
+        assert relative_error(p, q, first) <= 1e-5
+
+
+@over(["sgd-momentum", "adamw", "lamb", "lars", "adafactor"])
+@pytest.mark.parametrize("shapes", [SHAPES, SHAPES[:1]], ids=["several", "a-rank-without-parameters"])
+def test_zero_clips_by_the_norm_over_all_ranks_without_being_told(ranks, case, shapes):
+    ranks(2, check_zero_equals_one_optimizer, case, shapes)
+
+
+def check_given_group():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    group, params = dist.new_group(), list(Weights().parameters())
+    assert ZeroRedundancyOptimizer(params, leanstep.SGD, group).optim.defaults["process_group"] is group
+    bound = functools.partial(leanstep.SGD, process_group=group)
+    assert ZeroRedundancyOptimizer(params, bound).optim.defaults["process_group"] is group
+    assert leanstep.SGD(params).defaults["process_group"] is None
+
+    # Without ZeRO: each rank holds one parameter, and the norm of both gradients is 5.
+    param = torch.nn.Parameter(torch.zeros(1))
+    param.grad = torch.tensor([3.0 + dist.get_rank()])
+    bound([param], lr=1.0, max_grad_norm=1.0).step()
+    return param.item()
+
+
+def test_a_process_group_can_be_given(ranks):
+    assert ranks(2, check_given_group) == pytest.approx([-0.6, -0.8])
+
+
+def check_zero_skips(case, policy, shapes):
+    model = DistributedDataParallel(Weights(shapes))
+    opt = zero(case, model, nonfinite=policy, nonfinite_patience=3)
+    before, raised = train(model, opt, 1), []
+    warnings.simplefilter("ignore", leanstep.NonFiniteWarning)
+    for step in range(1, 4):
+        backward(model, step)
+        model.module.w0.grad[0, 0] = math.nan  # only its owner's optimizer sees this
+        try:
+            opt.step()
+        except leanstep.NonFiniteError:
+            raised.append(step)
+    assert_identical(weights_of(model), before)
+    return raised
+
+
+@over(["adamw"])
+@pytest.mark.parametrize("shapes", [SHAPES, SHAPES[:1]], ids=["several", "a-rank-without-parameters"])
+@pytest.mark.parametrize(("policy", "raised"), [("skip_step", [3]), ("raise", [1, 2, 3])])
+def test_zero_ranks_skip_and_raise_together(ranks, case, policy, raised, shapes):
+    assert ranks(2, check_zero_skips, case, policy, shapes) == [raised, raised]
+
+
+def check_zero_saves(case, path):
+    model = DistributedDataParallel(Weights(dtype=torch.bfloat16))
+    opt = zero(case, model, master_bits=24)
+    train(model, opt, 3)
+    opt.consolidate_state_dict(to=0)
+    if dist.get_rank() == 0:
+        torch.save({"model": model.module.state_dict(), "opt": opt.state_dict()}, path)
+    return continue_run(model.module, opt)
+
+
+def continue_run(model, opt):
+    for step in range(3, 6):
+        backward(model, step, own_batch=False)
+        opt.step()
+    return weights_of(model)
+
+
+def check_zero_resumes(case, path, wrapped):
+    saved = torch.load(path, weights_only=True)
+    model = Weights(dtype=torch.bfloat16, seed=7)
+    model.load_state_dict(saved["model"])
+    opt = zero(case, model, master_bits=24) if wrapped else case.build(model.parameters(), master_bits=24)
+    opt.load_state_dict(saved["opt"])
+    assert not (wrapped and opt.state), "the wrapper keeps a second copy of the state"
+    return continue_run(model, opt)
+
+
+@over(["adamw", "lion", "adafactor-momentum"])
+def test_a_consolidated_checkpoint_resumes_bit_for_bit_on_any_number_of_ranks(ranks, case, tmp_path):
+    pytest.importorskip("numpy")  # torch sends objects through it
+    path = tmp_path / "zero.pt"
+    expected, _ = ranks(2, check_zero_saves, case, path)
+    for world, wrapped in ((2, True), (3, True), (1, False)):
+        for weights in ranks(world, check_zero_resumes, case, path, wrapped):
+            assert_identical(weights, expected)
