@@ -104,8 +104,10 @@ def test_a_state_dict_is_plain_and_resumes_bit_for_bit(case, state_bits, dtype, 
 
 
 def test_a_state_dict_brings_its_options_and_seed(device):
+    """The storage options are the exception: they stay as built, so that a run can change its formats."""
+    storage = {name: UNUSUAL[name] for name in ("master_bits", "min_quantized_size")}
     first = run(ADAMW.build(make_params(device=device, dtype=torch.bfloat16), **UNUSUAL), 3)
-    second = leanstep.AdamW(clone_params(params_of(first)), lr=1.0, state_bits=32)
+    second = leanstep.AdamW(clone_params(params_of(first)), lr=1.0, **storage)
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     assert_identical(snapshot(run(second, 3, start=3)), snapshot(run(first, 3, start=3)))
 
