@@ -30,7 +30,8 @@ def damaged_blocks(format: str, codes: Tensor, header: Tensor) -> Tensor:
     top = _largest_codes(codes.reshape(header.shape[0], -1), format)
     words = header.long()
     if format == "ratio8":
-        sound = (words[..., 0] < _INFINITY) & (header.contiguous().view(torch.float32)[..., 0] * top).isfinite()
+        words = torch.stack([words[..., 0] >> 16 & 0xFFFF, words[..., 0] & 0xFFFF], dim=2) << 15  # spacing, eps
+        sound = (words < _INFINITY).all(2) & (words[..., 0].int().view(torch.float32) * top).isfinite()
         usable = words[..., 0] >= _OCTAVE
     elif format.startswith("signed"):
         origin, spacing = words.unbind(2)
