@@ -1,0 +1,147 @@
+// The owning optimizer: groups, changes between steps, and what it refuses.
+#include "checks.h"
+
+namespace leanstep::test {
+namespace {
+
+TEST(Owning, HoldsAboutTwoBytesAParameter) {
+  const Model model({{64, 256}});
+  EXPECT_EQ(Training(adamw(), {}, {}, model).optimizer.state_bytes(), 8U + 64 * (2 * 256 + 16));
+  EXPECT_EQ(Training(adamw(), {32}, {}, model).optimizer.state_bytes(), 8U + 64 * 8 * 256);
+}
+
+TEST(Owning, GroupsHaveTheirOwnRuleAndLrAndAreClippedTogether) {
+  Model model({{1}, {1}});
+  model.weights = {{0}, {0}};
+  model.grads = {{3}, {4}};
+  Optimizer optimizer({{model.parameters()[0]}}, SgdOptions{}, {}, {0.5});
+  optimizer.add_group({{model.parameters()[1]}, LarsOptions{}});
+  optimizer.set_lr(2);
+  optimizer.set_lr(1, 10);
+  optimizer.step();
+  EXPECT_FLOAT_EQ(model.weights[0][0], -2 * 0.3F);
+  EXPECT_FLOAT_EQ(model.weights[1][0], -10 * 0.4F);
+  EXPECT_EQ(model.grads[1][0], 4);
+  optimizer.step();  // the norm starts from zero again
+  EXPECT_FLOAT_EQ(model.weights[0][0], -4 * 0.3F);
+}
+
+TEST(Owning, ReadsAnLrFromMemoryAtEachStep) {
+  double lr = 0;
+  Training by_address;
+  Training by_value;
+  by_address.optimizer.set_lr(Scalar(Tensor{&lr, DType::kFloat64}));
+  for (const double next : {1e-3, 5e-3}) {
+    by_value.optimizer.set_lr(lr = next);
+    by_value.run(1);
+    by_address.run(1);
+  }
+  EXPECT_TRUE(by_address.model.weights == by_value.model.weights);
+}
+
+TEST(Owning, AParameterWithoutAGradientWaits) {
+  Training training;
+  training.optimizer.set_grad(1, std::nullopt);
+  training.run(3);
+  EXPECT_EQ(training.model.weights[1], Model().weights[1]);
+  training.optimizer.set_grad(1, training.model.parameters()[1].grad);
+  training.run(1);
+  EXPECT_EQ(training.optimizer.step_count(0), 4);
+  EXPECT_EQ(training.optimizer.step_count(1), 1);
+}
+
+TEST(Owning, TheWorkspaceGrowsForATransposedGradient) {
+  Training plain;
+  Training other;
+  plain.run(1);
+  Floats transposed(33 * 130);
+  for (std::size_t i = 0; i < transposed.size(); ++i) transposed[i % 130 * 33 + i / 130] = plain.model.grads[0][i];
+  other.optimizer.set_grad(0, Tensor{transposed.data(), DType::kFloat32, {33, 130}, Device::cpu(), {1, 33}});
+  other.run(1);
+  EXPECT_TRUE(other.model.weights == plain.model.weights);
+}
+
+TEST(Owning, AChangeOfStorageKeepsTheMoments) {
+  for (const Case& each : cases()) {
+    Training steady(each.options, {32});
+    Training changed(each.options, {32});
+    for (const int bits : {8, 32, 8}) {
+      steady.run(10);
+      changed.run(10);
+      changed.optimizer.set_storage(0, {bits});
+      EXPECT_EQ(changed.optimizer.state_bytes(), Training(each.options, {bits}).optimizer.state_bytes());
+    }
+    steady.run(5);
+    changed.run(5);
+    EXPECT_LT(relative_error(changed.model.weights[0], steady.model.weights[0], Model().weights[0]), 0.03) << each.name;
+  }
+}
+
+TEST(Owning, OptionsThatNeedWiderFormatsConvertTheState) {
+  Training exact(adamw(), {32});
+  Training lean;
+  for (const Options& options :
+       {adamw(), options_of(adamw(), {{"beta2", 0.5}}), options_of(adamw(), {{"amsgrad", 1}})}) {
+    for (Training* each : {&exact, &lean}) {
+      each->optimizer.set_options(0, options);
+      each->run(10);
+    }
+    EXPECT_EQ(lean.optimizer.state_bytes(), Training(options).optimizer.state_bytes());
+    EXPECT_LT(relative_error(lean.model.weights[0], exact.model.weights[0], Model().weights[0]), 0.02);
+  }
+}
+
+TEST(Owning, AStartingValueCanChangeBeforeTheFirstStep) {
+  const Options options = options_of(AdagradOptions{}, {{"initial_accumulator_value", 0.5}});
+  Training late{AdagradOptions{}};
+  late.optimizer.set_options(0, options);
+  EXPECT_TRUE(saved(late.optimizer) == saved(Training(options).optimizer));
+}
+
+TEST(Owning, ARefusedCallChangesNothing) {
+  Training training{RmspropOptions{}};
+  training.run(2);
+  Optimizer& optimizer = training.optimizer;
+  const std::string state = saved(optimizer);
+  const std::vector<Floats> weights = training.model.weights;
+  Model extra;
+  std::vector<Trainable> bad = extra.parameters();
+  bad[1].name = "head";
+  double lr = 1;
+
+  EXPECT_ERROR(InvalidArgument, "lr is -1", optimizer.set_lr(-1));
+  EXPECT_ERROR(Unsupported, "lr is on cuda:1",
+               optimizer.set_lr(Scalar(Tensor{&lr, DType::kFloat64, {}, Device::cuda(1)})));
+  EXPECT_ERROR(InvalidArgument, "no group 1", optimizer.set_lr(1, 0.1));
+  EXPECT_ERROR(InvalidArgument, "no parameter 2", optimizer.set_grad(2, std::nullopt));
+  EXPECT_ERROR(InvalidArgument, "cannot change to adam", optimizer.set_options(0, adamw()));
+  EXPECT_ERROR(InvalidArgument, "drop square_avg",
+               optimizer.set_options(0, options_of(RmspropOptions{}, {{"centered", 1}})));
+  EXPECT_ERROR(InvalidArgument, "state_bits", optimizer.set_storage(0, {7}));
+  EXPECT_ERROR(InvalidArgument, "max_grad_norm", optimizer.set_settings({0}));
+  EXPECT_ERROR(InvalidArgument, "grad_scale", optimizer.step({}, {0}));
+  EXPECT_ERROR(InvalidArgument, "parameter 0 and parameter 2 share",
+               optimizer.add_group({training.model.parameters(), adamw()}));
+  EXPECT_ERROR(InvalidArgument, "would ignore lr", optimizer.add_group({bad, AdafactorOptions{0.1}}));
+  EXPECT_ERROR(InvalidArgument, "'head': the gradient", bad[1].grad->shape = {3}, optimizer.add_group({bad, adamw()}));
+  EXPECT_ERROR(Unsupported, "one Optimizer for each device", bad[1].weight.device = Device::cuda(),
+               optimizer.add_group({bad, adamw()}));
+  EXPECT_ERROR(InvalidArgument, "no parameters", Optimizer({}, adamw()));
+  EXPECT_TRUE(saved(optimizer) == state);
+  EXPECT_EQ(optimizer.health().size(), 2U);
+
+  optimizer.add_group({extra.parameters(), adamw()});
+  optimizer.set_grad(3, extra.view(extra.grads[0], 0));
+  EXPECT_ERROR(InvalidArgument, "parameter 3: the gradient has the shape", optimizer.step());
+  EXPECT_TRUE(training.model.weights == weights);  // not even those of the sound group
+}
+
+TEST(Owning, ABuildWithoutCudaSaysSo) {
+  if (!cuda_architectures().empty()) GTEST_SKIP() << "this build has CUDA";
+  float weight = 0;
+  const Trainable on_gpu{Tensor{&weight, DType::kFloat32, {}, Device::cuda()}};
+  EXPECT_ERROR(Unsupported, "no CUDA kernels", Optimizer({on_gpu}, adamw()));
+}
+
+}  // namespace
+}  // namespace leanstep::test
