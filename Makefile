@@ -1,0 +1,63 @@
+# Each target sets up what it needs. To choose the torch that is installed: make test TORCH=torch==2.13.0
+TORCH ?= torch
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+RUN := . .venv-test/bin/activate &&
+BUILD := build/test
+
+.PHONY: demo test build lint bench bench-short kernel-budget gpu-check clean googletest
+
+demo: .venv-demo/bin/pip
+	.venv-demo/bin/pip install --quiet "$(TORCH)"
+	@echo "Building leanstep. With nvcc, that takes a few minutes."
+	.venv-demo/bin/pip install --quiet ".[hf]"
+	.venv-demo/bin/leanstep finetune
+
+# One thread a test process: the spinning threads of two OpenMP pools slow each other tenfold.
+test: build
+	$(RUN) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
+	$(RUN) OMP_NUM_THREADS=1 LEANSTEP_BUILD_DIR="$(CURDIR)/$(BUILD)" \
+	  pytest -q -n $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
+
+# The package, installed as a user would have it, and the C++ tests from the same build.
+build: .venv-test/bin/pip googletest
+	$(RUN) pip install --quiet "$(TORCH)"
+	$(RUN) pip install --quiet -r tests/requirements.txt
+	$(RUN) pip install --quiet --no-deps timm==1.0.32  # only its optimizers are used, and they do not need torchvision
+	@echo "Building leanstep and its C++ tests. That takes a few minutes."
+	$(RUN) pip install --quiet --no-build-isolation -C build-dir=$(BUILD) -C cmake.define.LEANSTEP_TESTS=ON \
+	  -C cmake.define.LEANSTEP_WERROR=$(if $(CI),ON,OFF) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[hf]"
+
+lint: build
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) clang-format --dry-run --Werror $$(git ls-files '*.h' '*.cpp' '*.cu')
+	$(RUN) python .ci/clang_tidy.py $(BUILD)
+
+bench: build
+	$(RUN) pytest bench -q --benchmark-quiet $(ARGS)
+
+bench-short: build
+	$(RUN) pytest bench -q --benchmark-quiet --short
+
+kernel-budget: build
+	$(RUN) python bench/kernel_budget.py $(BUILD)/cpp/libleanstep.a
+
+# Works offline, with the Python that is already there.
+gpu-check:
+	$(PYTHON) bench/gpu_check.py $(ARGS)
+
+clean:
+	rm -rf build .venv-demo .venv-test
+
+# pip's -C needs pip 23.1.
+%/bin/pip:
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet "pip>=23.1"
+
+googletest:
+	@echo '#include <gtest/gtest.h>' | $(CXX) -std=c++17 -E -x c++ - >/dev/null 2>&1 \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq libgtest-dev; } \
+	  || { echo "The C++ tests need GoogleTest. On Debian or Ubuntu: sudo apt-get install libgtest-dev"; exit 1; }

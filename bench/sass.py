@@ -1,0 +1,130 @@
+"""Reads CUDA machine code with cuobjdump, and counts the instructions on a kernel's hot path."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from dataclasses import dataclass, field
+from pathlib import Path
+
+# The profiler triggers that `mark` in cpp/src/base/macros.h leaves on the branches that ordinary blocks do not take.
+RARE, STRETCHED_BLOCK, OTHER_WEIGHTS = 1 << 1, 1 << 2, 1 << 3
+
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
+_RESOURCES = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    address: int
+    predicated: bool
+    opcode: str
+    operands: str
+
+    @property
+    def target(self) -> int | None:
+        # BRA.DIV and BRA.CONV choose the code for a warp that has split, which one with a whole block has not.
+        is_jump = self.opcode.split(".")[0] == "BRA" and ".DIV" not in self.opcode
+        return int(self.operands.rpartition("0x")[2], 16) if is_jump else None
+
+    @property
+    def falls_through(self) -> bool:
+        conditional = self.predicated or "," in self.operands or ".DIV" in self.opcode
+        return conditional or self.opcode.split(".")[0] not in ("BRA", "EXIT", "RET")
+
+
+@dataclass
+class Kernel:
+    name: str
+    registers: int = 0
+    stack_bytes: int = 0
+    shared_bytes: int = 0
+    code: list[Instruction] = field(default_factory=list)
+
+    def count(self, *opcodes: str) -> int:
+        return sum(instruction.opcode.split(".")[0] in opcodes for instruction in self.code)
+
+    def hot_loop(self, avoid: int = RARE | STRETCHED_BLOCK | OTHER_WEIGHTS) -> list[Instruction]:
+        """The longest way round any loop that passes none of the triggers in `avoid`."""
+        successors = self._successors(avoid)
+        order, back_edges = _depth_first(successors)
+        longest: list[int] = []
+        for tail, head in back_edges:
+            previous: dict[int, int] = {}
+            length = {head: 1}
+            for node in order[order.index(head) :]:
+                for successor in successors[node] if node in length else ():
+                    if (node, successor) not in back_edges and length[node] + 1 > length.get(successor, 0):
+                        length[successor], previous[successor] = length[node] + 1, node
+            if length.get(tail, 0) > len(longest):
+                longest = [tail]
+                while longest[-1] != head:
+                    longest.append(previous[longest[-1]])
+        return [self.code[index] for index in reversed(longest)]
+
+    def _successors(self, avoid: int) -> list[list[int]]:
+        index_at = {instruction.address: index for index, instruction in enumerate(self.code)}
+        successors = []
+        for index, instruction in enumerate(self.code):
+            following = []
+            if instruction.target is not None:
+                following.append(index_at[instruction.target])
+            if instruction.falls_through and index + 1 < len(self.code):
+                following.append(index + 1)
+            # A predicated trigger lies on every path, along with whatever was predicated with it.
+            is_trigger = instruction.opcode == "PMTRIG" and not instruction.predicated
+            successors.append([] if is_trigger and int(instruction.operands, 16) & avoid else following)
+        return successors
+
+
+def _depth_first(successors: list[list[int]]) -> tuple[list[int], set[tuple[int, int]]]:
+    """The reachable nodes in topological order, and the edges that close loops."""
+    finished: list[int] = []
+    back_edges = set()
+    seen, open_nodes, stack = {0}, {0}, [(0, iter(successors[0]))]
+    while stack:
+        node, rest = stack[-1]
+        successor = next(rest, None)
+        if successor is None:
+            open_nodes.remove(node)
+            finished.append(node)
+            stack.pop()
+        elif successor in open_nodes:
+            back_edges.add((node, successor))
+        elif successor not in seen:
+            seen.add(successor)
+            open_nodes.add(successor)
+            stack.append((successor, iter(successors[successor])))
+    return finished[::-1], back_edges
+
+
+def _run(tool: str, *arguments: str, text: str | None = None) -> str:
+    """Also looks where NVIDIA's Python packages put their tools."""
+    folders = [str(path) for path in Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")]
+    path = os.pathsep.join([*folders, os.environ["PATH"]])
+    if (program := shutil.which(tool, path=path)) is None:
+        raise SystemExit(f"{tool} was not found: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm")
+    environment = {**os.environ, "PATH": path}
+    return subprocess.run(
+        [program, *arguments], input=text, capture_output=True, text=True, check=True, env=environment
+    ).stdout
+
+
+def read_kernels(binary: Path, architecture: str) -> list[Kernel]:
+    kernels: dict[str, Kernel] = {}
+    for line in _run("cuobjdump", "-sass", "-arch", architecture, str(binary)).splitlines():
+        if "Function : " in line:
+            kernel = kernels[line.split()[-1]] = Kernel(line.split()[-1])
+        elif match := _INSTRUCTION.match(line):
+            kernel.code.append(Instruction(int(match[1], 16), bool(match[2]), match[3], match[4].strip()))
+    for name, *numbers in _RESOURCES.findall(_run("cuobjdump", "-res-usage", "-arch", architecture, str(binary))):
+        registers, stack, shared, local = map(int, numbers)
+        kernels[name].registers, kernels[name].stack_bytes, kernels[name].shared_bytes = (
+            registers,
+            stack + local,
+            shared,
+        )
+    for kernel, name in zip(kernels.values(), _run("c++filt", text="\n".join(kernels)).splitlines(), strict=True):
+        kernel.name = name
+    return list(kernels.values())

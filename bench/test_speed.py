@@ -1,0 +1,65 @@
+"""The speed gates. Each is a ratio to a rival on the same weights and gradients, with leanstep's default settings."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+import torch
+from workload import LORA, TWO_LAYERS, Shapes, Workload
+
+import leanstep
+from support import peers
+from support.shapes import ROBERTA_BASE
+
+
+@dataclass(frozen=True)
+class Gate:
+    id: str
+    optimizer: str
+    rival: str  # "fused" for torch's, "bitsandbytes", or "oracle" for the package that the optimizer follows
+    cpu: float | None
+    cuda: float | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for both
+    own_options: dict[str, Any] = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32
+    shapes: Shapes = ROBERTA_BASE
+    rounds: int = 21
+
+
+GATES = (
+    Gate("adamw-vs-torch", "AdamW", "fused", cpu=1.4, cuda=1.0),
+    Gate("adamw-vs-bitsandbytes", "AdamW", "bitsandbytes", cpu=20, cuda=1.0, rounds=5),
+    Gate("adamw-bf16-vs-torch", "AdamW", "fused", cpu=1.0, cuda=1.0, dtype=torch.bfloat16),
+    Gate("adamw-bf16-master24-vs-torch", "AdamW", "fused", None, dtype=torch.bfloat16, own_options={"master_bits": 24}),
+    Gate("adamw-fp16-vs-torch", "AdamW", "fused", None, dtype=torch.float16),
+    Gate("adamw-clipping-vs-torch-unclipped", "AdamW", "fused", None, own_options={"max_grad_norm": 1.0}),
+    Gate("adamw-lora-vs-torch", "AdamW", "fused", None, shapes=LORA, rounds=101),
+    Gate("sgd-momentum-vs-torch", "SGD", "fused", cpu=1.0, cuda=1.0, options={"momentum": 0.9}),
+    Gate("lion-vs-lion-pytorch", "Lion", "oracle", cpu=4, cuda=1.0, rounds=9),
+    Gate("lamb-vs-timm", "LAMB", "oracle", cpu=6, cuda=1.0, rounds=9),
+    Gate("adafactor-vs-transformers", "Adafactor", "oracle", cpu=5, cuda=1.0, rounds=9),
+)
+
+
+def rival_class(gate: Gate) -> Callable[..., torch.optim.Optimizer]:
+    if gate.rival == "fused":
+        return functools.partial(getattr(torch.optim, gate.optimizer), fused=True)
+    if gate.rival == "bitsandbytes":
+        return peers.bitsandbytes(gate.optimizer) or pytest.skip("bitsandbytes is not installed")
+    return peers.require_oracle(gate.optimizer)
+
+
+@pytest.mark.parametrize("gate", GATES, ids=lambda gate: gate.id)
+def test_step(gate: Gate, device: torch.device, short: bool, race: Callable[..., None]) -> None:
+    rival = rival_class(gate)
+    shapes = TWO_LAYERS if short and gate.shapes is ROBERTA_BASE else gate.shapes
+    work = Workload(shapes, gate.dtype, device)
+    ours = work.warm_up(getattr(leanstep, gate.optimizer)(work.params, **gate.options, **gate.own_options))
+    # torch's fp16 step turns its weights to NaN, which would send ours down another path.
+    theirs = rival(
+        (Workload(shapes, gate.dtype, device) if gate.dtype == torch.float16 else work).params, **gate.options
+    )
+    race(ours.step, theirs.step, getattr(gate, device.type), gate.rounds)
+    assert not ours.health()
