@@ -16,18 +16,20 @@ _SMALLEST_ORIGIN = 24 * _OCTAVE
 _FINE_INTERVALS, _COARSE_INTERVALS = 222, 32
 
 
-def _largest_codes(rows: Tensor, format: str) -> Tensor:
-    """The largest magnitude in each block."""
+def _extreme_codes(rows: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    """The smallest code and the largest magnitude in each block."""
     if format == "square16":
         rows = rows.int().bitwise_and_(0xFFFF)
     whole = rows.shape[1] // _BLOCK
     parts = [rows[:, : whole * _BLOCK].unflatten(1, (whole, _BLOCK)), rows[:, None, whole * _BLOCK :]]
-    return torch.cat([torch.maximum(p.amax(2).long(), -p.amin(2).long()) for p in parts if p.numel()], dim=1)
+    least = torch.cat([part.amin(2) for part in parts if part.numel()], dim=1).long()
+    most = torch.cat([part.amax(2) for part in parts if part.numel()], dim=1).long()
+    return least, torch.maximum(most, -least)
 
 
 def damaged_blocks(format: str, codes: Tensor, header: Tensor) -> Tensor:
     """A mask of the shape (rows, blocks a row). ``codes`` is not empty, and is permuted into its order in memory."""
-    top = _largest_codes(codes.reshape(header.shape[0], -1), format)
+    least, top = _extreme_codes(codes.reshape(header.shape[0], -1), format)
     words = header.long()
     if format == "ratio8":
         words = torch.stack([words[..., 0] >> 16 & 0xFFFF, words[..., 0] & 0xFFFF], dim=2) << 15  # spacing, eps
@@ -41,6 +43,8 @@ def damaged_blocks(format: str, codes: Tensor, header: Tensor) -> Tensor:
         low, lower, upper = words.unbind(2)
         below_knee = torch.minimum(top - 1, torch.where(lower <= upper, _FINE_INTERVALS, _COARSE_INTERVALS))
         highest = low + below_knee * lower + (top - 1 - below_knee) * upper
-        sound = (low < _INFINITY) & ((lower == upper) | (format == "square8"))
+        # With 8 bits, equal spacings promise that no code is zero. With 16 there is only one segment.
+        spacings = (lower != upper) | (least > 0) | (words == 0).all(2) if format == "square8" else lower == upper
+        sound = (low < _INFINITY) & spacings
         usable = (low >= _OCTAVE) & (lower > 0) & (upper > 0) & (highest <= _LARGEST_ROOT)
     return ~(sound & (words >= 0).all(2) & (usable | (top == 0)))

@@ -55,7 +55,7 @@ def test_every_optimizer_and_state_format_has_a_fixture():
     states = [state for record in saved for state in record["state_dict"]["state"].values()]
     assert set("".join(str(state["formats"]) for state in states)) >= set("12345678")
     headers = [state["exp_avg_sq_header"] for state in states if "exp_avg_sq_header" in state]
-    assert any((header[..., 1] != header[..., 2]).any() for header in headers), "no grid has two segments"
+    assert any((header[..., 1] > 2 * header[..., 2]).any() for header in headers), "no grid has two segments"
 
 
 @over_records(half_weights=False)

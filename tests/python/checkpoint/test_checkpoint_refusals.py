@@ -123,9 +123,9 @@ def test_own_state_that_lost_its_stamp():
 @pytest.mark.parametrize(
     ("case", "name", "word", "value"),
     [
-        ("adamw", "exp_avg", 0, 0x7FC00000),  # NaN
-        ("adamw", "exp_avg", 0, 0x7F000000),  # overflows at the largest code
-        ("adamw", "exp_avg", 0, -5),
+        ("adamw", "exp_avg", 0, 0xFF800000 - 2**32),  # the spacing is NaN
+        ("adamw", "exp_avg", 0, 0xFE000000 - 2**32),  # overflows at the largest code
+        ("adamw", "exp_avg", 0, 0x7000FF00),  # eps is infinite
         ("adamw", "exp_avg", 0, 0),
         ("adamw", "exp_avg_sq", 0, 0x70000000),
         ("adamw", "exp_avg_sq", 0, 0),
@@ -162,6 +162,15 @@ def test_a_damaged_header(case, name, word, value, device):
 )
 def test_damaged_values(name, change, match, device):
     assert_refused(replacing(name, change, 2), f"parameter 'small': {match}", device=device)
+
+
+def test_a_zero_code_under_a_header_that_promises_none():
+    def edit(saved):
+        header = saved["state"][1]["exp_avg_sq_header"]
+        header[0, 0, 1:] = header[0, 0, 1:].min()
+        saved["state"][1]["exp_avg_sq"][0] = 0
+
+    assert_refused(edit, r"parameter 'long': exp_avg_sq_header is damaged .* \[0, 0\]")
 
 
 def test_a_damaged_order():
