@@ -12,6 +12,9 @@ leanstep_test_program(leanstep_tests
 target_link_libraries(leanstep_tests PRIVATE GTest::gtest)
 target_compile_definitions(leanstep_tests PRIVATE LEANSTEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 add_test(NAME cpp_api COMMAND leanstep_tests --gtest_filter=-Cuda.*)
+# Threads that spin while they wait are slow on a busy machine.
+set(patient OMP_WAIT_POLICY=passive)
+set_tests_properties(cpp_api PROPERTIES ENVIRONMENT ${patient})
 if(LEANSTEP_WITH_CUDA)
   target_sources(leanstep_tests PRIVATE test_cuda.cpp)
   target_link_libraries(leanstep_tests PRIVATE CUDA::cudart_static)
@@ -21,7 +24,7 @@ endif()
 if(LEANSTEP_X86_64)
   foreach(isa avx512 avx2 baseline)
     add_test(NAME cpp_${isa} COMMAND leanstep_tests --gtest_filter=Rules.*:Threads.*)
-    set_tests_properties(cpp_${isa} PROPERTIES ENVIRONMENT LEANSTEP_CPU=${isa} SKIP_RETURN_CODE 77)
+    set_tests_properties(cpp_${isa} PROPERTIES ENVIRONMENT "LEANSTEP_CPU=${isa};${patient}" SKIP_RETURN_CODE 77)
   endforeach()
 endif()
 
@@ -47,5 +50,5 @@ foreach(way installed embedded)
   add_test(NAME cpp_${way} COMMAND ${CMAKE_COMMAND} -DWAY=${way} -DSOURCE=${leanstep_SOURCE_DIR}
            -DBUILD=${leanstep_BINARY_DIR} -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/${way} "-DGENERATOR=${CMAKE_GENERATOR}"
            -DCXX=${CMAKE_CXX_COMPILER} "-DFLAGS=${CMAKE_CXX_FLAGS}" -DCUDA=${LEANSTEP_WITH_CUDA}
-           -DNVCC=${CMAKE_CUDA_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/consume.cmake)
+           -DNVCC=${CMAKE_CUDA_COMPILER} -DMAKE=${CMAKE_MAKE_PROGRAM} -P ${CMAKE_CURRENT_SOURCE_DIR}/consume.cmake)
 endforeach()

@@ -5,7 +5,8 @@ endfunction()
 
 file(REMOVE_RECURSE ${SCRATCH})
 file(MAKE_DIRECTORY ${SCRATCH})
-set(configure ${CMAKE_COMMAND} -B out -G ${GENERATOR} -DCMAKE_CXX_COMPILER=${CXX} -DCMAKE_CXX_FLAGS=${FLAGS})
+set(configure ${CMAKE_COMMAND} -B out -G ${GENERATOR} -DCMAKE_MAKE_PROGRAM=${MAKE} --no-warn-unused-cli
+              -DCMAKE_CXX_COMPILER=${CXX} -DCMAKE_CXX_FLAGS=${FLAGS})
 if(WAY STREQUAL "installed")
   run(${CMAKE_COMMAND} --install ${BUILD} --component cpp --prefix ${SCRATCH}/staged)
   file(RENAME ${SCRATCH}/staged ${SCRATCH}/prefix)  # the package must not depend on where it was put
