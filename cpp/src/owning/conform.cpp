@@ -26,6 +26,11 @@ bool follows_weight(const std::string& name) {
   return name == kResidual || (is_moment(name) && !ends_with(name, "_row") && !ends_with(name, "_col"));
 }
 
+Tensor tensor_in(const State& state, const std::string& name) {
+  if (const std::optional<Tensor> tensor = state.find(name)) return *tensor;
+  throw InvalidArgument("the state lacks " + name);
+}
+
 // Throws unless `tensor` has the shape and the order of `like`.
 void require_like(const Tensor& tensor, const std::string& name, DType dtype, const Tensor& like) {
   require(tensor, {"the state ", name.c_str()}, dtype, like.shape, Device::cpu(), kMisfit);
@@ -39,7 +44,7 @@ void copy_values(const Tensor& to, const Tensor& from, const std::string& name) 
 
 // Empty for a moment that is stored as it is.
 std::optional<Quantized> quantized_in(const State& state, const std::string& name) {
-  const Tensor codes = state.find(name).value();
+  const Tensor codes = tensor_in(state, name);
   const std::optional<Tensor> header = state.find(name + kHeader);
   if (!header) return std::nullopt;
   for (const Format format :
@@ -70,7 +75,7 @@ Floats decode(const State& state, const std::string& name, const Tensor& like, c
   Floats values(like);
   const std::optional<Quantized> stored = quantized_in(state, name);
   if (!stored) {
-    copy_values(values.tensor(), state.find(name).value(), name);
+    copy_values(values.tensor(), tensor_in(state, name), name);
   } else if (!is_ratio(stored)) {
     dequantize(*stored, values.tensor(), std::nullopt, execution);
   } else if (name != kSecondMoment && state.find(kSecondMoment)) {
@@ -81,8 +86,24 @@ Floats decode(const State& state, const std::string& name, const Tensor& like, c
   return values;
 }
 
+bool is_stored_alike(const State& one, const State& other, const std::string& name) {
+  const auto format_in = [&](const State& state) {
+    if (!state.find(name)) return Format::kNone;
+    const std::optional<Quantized> stored = quantized_in(state, name);
+    return stored ? stored->format : Format::kFloat32;
+  };
+  const Format format = format_in(one);
+  return format == format_in(other) && (format != Format::kRatio8 || is_stored_alike(one, other, kSecondMoment));
+}
+
 void convert_moment(const State& to, const State& from, const std::string& name, const Execution& execution) {
-  const Tensor target = to.find(name).value();
+  if (is_stored_alike(to, from, name)) {
+    for (const std::string& part : {name, name + kHeader}) {
+      if (to.find(part)) copy_values(tensor_in(to, part), tensor_in(from, part), part);
+    }
+    return;
+  }
+  const Tensor target = tensor_in(to, name);
   const Floats values = decode(from, name, target, execution);
   const std::optional<Quantized> stored = quantized_in(to, name);
   if (!stored) {
@@ -138,11 +159,7 @@ State conform(State old, const std::vector<StateSpec>& specs, const Execution& e
   if (old.lies_as(specs)) return old;
 
   State state = State::initial(specs);
-  *static_cast<std::int64_t*>(state.find("step").value().data) = steps;
-  const bool same_formats = std::all_of(specs.begin(), specs.end(), [&](const StateSpec& spec) {
-    const std::optional<Tensor> tensor = old.find(spec.name);
-    return is_bookkeeping(spec.name) || (tensor && tensor->dtype == spec.dtype && tensor->shape == spec.shape);
-  });
+  *static_cast<std::int64_t*>(tensor_in(state, "step").data) = steps;
   // Backwards, because a ratio is listed before the second moment that it needs.
   for (std::size_t i = specs.size(); i-- > 0;) {
     const std::string& name = specs[i].name;
@@ -150,8 +167,6 @@ State conform(State old, const std::vector<StateSpec>& specs, const Execution& e
     if (!source || name == "step") continue;
     if (name == kResidual) {
       convert_residual(state.tensors()[i], *source);
-    } else if (same_formats) {
-      copy_values(state.tensors()[i], *source, name);
     } else if (is_moment(name)) {
       convert_moment(state, old, name, execution);
     }

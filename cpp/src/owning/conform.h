@@ -15,8 +15,8 @@ std::vector<StateSpec> layout_for(const State& state, const Options& options, co
 // The moments of `wanted` that `present` does not have.
 std::vector<std::string> missing_moments(const std::vector<StateSpec>& wanted, const std::vector<StateSpec>& present);
 
-// Takes and returns state on the CPU. Codes are copied if all formats agree, and otherwise go through float32. A moment
-// that `old` lacks starts afresh. `old` may come from a file: any tensor in it that does not fit is an error.
+// Takes and returns state on the CPU. A moment is copied if its format stays, goes through float32 if not, and starts
+// afresh if `old` lacks it. `old` may come from a file: any tensor in it that does not fit is an error.
 State conform(State old, const std::vector<StateSpec>& specs, const Execution& execution);
 
 }  // namespace leanstep::owning
