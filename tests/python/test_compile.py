@@ -29,7 +29,9 @@ pytestmark = pytest.mark.filterwarnings("error:.*(lr_scheduler.step|optimizer.st
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    yield
+    # The generated kernel is scalar, so spare inductor its slow trial builds for each vector instruction set.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        yield
     torch.compiler.reset()
 
 

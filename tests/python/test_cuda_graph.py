@@ -154,26 +154,23 @@ def test_parameters_that_a_replay_would_leave_out_are_refused():
     assert_identical(snapshot(opt), before)
 
 
-# The checks themselves, with a stand-in for the capture.
+# The checks themselves, on the CPU, with a stand-in for the capture.
 
 
-@pytest.fixture
-def _first_gpu_is_current(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-
-
-@pytest.mark.usefixtures("_first_gpu_is_current")
-@pytest.mark.parametrize(("nonfinite", "message"), [("raise", "skip_step"), ("skip_element", "parameters on cpu")])
-def test_a_refused_capture_changes_nothing(monkeypatch, nonfinite, message):
-    opt = run(ADAMW.build(make_params(), nonfinite=nonfinite), 1)
+def test_a_refused_capture_changes_nothing(monkeypatch):
+    opt = run(ADAMW.build(make_params(), nonfinite="raise"), 1)
     before = snapshot(opt)
     monkeypatch.setattr(op, "is_capturing", lambda device: True)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="skip_step"):
         opt.step()
     assert_identical(snapshot(opt), before)
 
 
-@pytest.mark.usefixtures("_first_gpu_is_current")
+def test_the_devices_left_out_are_named():
+    with pytest.raises(ValueError, match="parameters on cpu, cuda:1"):
+        check_capture("adam", [], {torch.device("cuda", 1), torch.device("cpu")}, "skip_element")
+
+
 @pytest.mark.parametrize(
     ("build", "frozen"),
     [
@@ -184,9 +181,10 @@ def test_a_refused_capture_changes_nothing(monkeypatch, nonfinite, message):
     ],
     ids=["float", "cpu-tensor", "adafactor-fixed", "adafactor-relative"],
 )
-def test_which_step_sizes_a_graph_freezes(build, frozen):
-    opt = build(make_params())
+def test_which_step_sizes_a_graph_freezes(monkeypatch, build, frozen):
+    opt = run(build(make_params()), 1)
+    monkeypatch.setattr(op, "is_capturing", lambda device: True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        check_capture(opt._rule, [opt._option_values(opt.param_groups[0])], {torch.device("cuda", 0)}, "skip_step")
+        opt.step()
     assert ["lr is frozen" in str(warning.message) for warning in caught] == [True] * frozen

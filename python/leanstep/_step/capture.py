@@ -12,20 +12,20 @@ from leanstep import _native
 
 
 def check_capture(
-    rule: str, options: Sequence[Sequence[float | Tensor]], devices: Collection[torch.device], nonfinite: str
+    rule: str, options: Sequence[Sequence[float | Tensor]], left_out: Collection[torch.device], nonfinite: str
 ) -> None:
     """Raises ValueError if a replay could not do what ``step()`` does, and warns if it would ignore a new lr.
 
     Args:
         options: those of each group that steps, in the order of the rule's option names.
+        left_out: the devices that have parameters, and whose current stream is not being captured.
     """
     if nonfinite == "raise":
         raise ValueError('nonfinite="raise" waits for the GPU, so it cannot be captured in a graph. Use "skip_step"')
-    recorded = torch.device("cuda", torch.cuda.current_device())
-    if others := sorted(str(device) for device in devices if device != recorded):
+    if left_out:
         raise ValueError(
-            f"the graph records only the work on {recorded}, so the parameters on {', '.join(others)} would step now "
-            "and never in a replay. Give them to another optimizer, and step that one outside the graph"
+            f"the graph would not record the parameters on {', '.join(sorted(map(str, left_out)))}, which would step "
+            "now and never in a replay. Give them to another optimizer, and step that one outside the graph"
         )
     for values in options:
         named = dict(zip(_native.option_names(rule), values, strict=True))

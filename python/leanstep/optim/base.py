@@ -195,6 +195,7 @@ class Optimizer(torch.optim.Optimizer):
         state_sizes: list[int],
         keys: list[int],
         positions: list[int],
+        compiling: bool = False,  # on torch 2.11, is_compiling() is true only in code that is traced
     ) -> None:
         """Fills the lists for the op. torch.compile runs a method of this name instead of tracing it."""
         self._opt_called = True  # for schedulers; torch.compile would drop the assignment from traced code
@@ -216,7 +217,7 @@ class Optimizer(torch.optim.Optimizer):
                 ) from None
             if distributed:
                 local_grad = _shards.local_grad(param, self._owner.labels[position])
-                if not torch.compiler.is_compiling():  # a graph would keep this step's local gradient for ever
+                if not compiling:  # a graph would keep this step's local gradient for ever
                     param, grad, tensors = _shards.local(param), local_grad, [_shards.local(t) for t in tensors]
             params.append(param)
             grads.append(grad)
@@ -249,7 +250,7 @@ class Optimizer(torch.optim.Optimizer):
                 layout = tuple(operator.index(entry) for entry in layout)
             storage += layout[:3]
             own: tuple[list[Any], ...] = ([], [], [], [], [], [])
-            self._init_group(group, layout, first, *own)
+            self._init_group(group, layout, first, *own, compiling=torch.compiler.is_compiling())
             for joined, part in zip(lists, own, strict=True):
                 joined.extend(part)
             groups += [index] * len(own[0])
