@@ -13,7 +13,8 @@ if(WAY STREQUAL "installed")
   run(${configure} -S ${SOURCE}/cpp/examples -DCMAKE_PREFIX_PATH=${SCRATCH}/prefix)
 else()
   set(ENV{LEANSTEP_OBJECTS} ${BUILD})
-  run(${configure} -S ${SOURCE}/tests/cpp/embedded -DLEANSTEP_CUDA=${CUDA} -DCMAKE_CUDA_COMPILER=${NVCC})
+  run(${configure} -S ${SOURCE}/tests/cpp/embedded -DLEANSTEP_CUDA=${CUDA} -DCMAKE_CUDA_COMPILER=${NVCC}
+      -DCMAKE_CUDA_ARCHITECTURES=80-real)  # the kernels are not compiled again, and one is quicker to probe
 endif()
 run(${CMAKE_COMMAND} --build out --parallel 1)
 run(${SCRATCH}/out/spirals)

@@ -100,5 +100,11 @@ void fuzz(long rounds, std::uint64_t seed) {
 }  // namespace leanstep::test
 
 int main(int argc, char** argv) {
-  leanstep::test::fuzz(argc > 1 ? std::stol(argv[1]) : 2000, argc > 2 ? std::stoull(argv[2]) : 1);
+  try {
+    leanstep::test::fuzz(argc > 1 ? std::stol(argv[1]) : 2000, argc > 2 ? std::stoull(argv[2]) : 1);
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "an unexpected error: %s\n", error.what());
+    return 1;
+  }
 }

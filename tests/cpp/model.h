@@ -81,6 +81,7 @@ struct Model {
 
   std::vector<Trainable> parameters() {
     std::vector<Trainable> all;
+    all.reserve(shapes.size());
     for (std::size_t i = 0; i < shapes.size(); ++i) all.push_back({view(weights[i], i), view(grads[i], i)});
     return all;
   }

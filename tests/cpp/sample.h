@@ -23,7 +23,8 @@ struct Sample {
   std::vector<Group> groups(const Storage& storage) {
     std::vector<Trainable> all = full.parameters();
     all[0].name = "embedding";
-    all[4].weight.strides = all[4].grad->strides = {12, 1, 3};
+    all[4].weight.strides = {12, 1, 3};
+    all[4].grad = Tensor{full.grads[4].data(), DType::kFloat32, full.shapes[4], Device::cpu(), all[4].weight.strides};
     return {{{all[0], all[1], all[2]}, adamw(), storage},
             {{all[3]}, options_of(AdafactorOptions{}, {{"beta1", 0.9}}), storage},
             {{all[4]}, AdemamixOptions{}, storage},

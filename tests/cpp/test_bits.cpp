@@ -23,7 +23,7 @@ std::string digests_under(const std::string& instruction_set) {
   const std::string command =
       "LEANSTEP_CPU=" + instruction_set + " /proc/" + std::to_string(getpid()) + "/exe --digests";
   std::string text;
-  FILE* const pipe = popen(command.c_str(), "r");
+  FILE* const pipe = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
   for (int c = 0; pipe != nullptr && (c = std::fgetc(pipe)) != EOF;) text += static_cast<char>(c);
   EXPECT_TRUE(pipe != nullptr && pclose(pipe) == 0);
   return text;

@@ -21,19 +21,20 @@ struct Cuda : testing::Test {
     execution.stream = stream;
     parameters = host.parameters();
     for (Trainable& each : parameters) {
-      for (Tensor* tensor : {&each.weight, &*each.grad}) {
-        ok(cudaMalloc(&tensor->data, 4 * tensor->shape.product()));
-        tensor->device = device;
-      }
+      each.weight.device = device;
+      Tensor grad = each.weight;
+      for (Tensor* tensor : {&each.weight, &grad}) ok(cudaMalloc(&tensor->data, 4 * tensor->shape.product()));
+      each.grad = grad;
+      grads.push_back(grad.data);
     }
     ok(cudaSetDevice(0));
     for (std::size_t i = 0; i < parameters.size(); ++i) copy(parameters[i].weight.data, host.weights[i].data(), i);
   }
 
   void TearDown() override {
-    for (const Trainable& each : parameters) {
-      cudaFree(each.weight.data);
-      cudaFree(each.grad->data);
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      cudaFree(parameters[i].weight.data);
+      cudaFree(grads[i]);
     }
     if (stream != nullptr) cudaStreamDestroy(stream);
   }
@@ -44,7 +45,7 @@ struct Cuda : testing::Test {
   }
 
   void send_gradients() {
-    for (std::size_t i = 0; i < parameters.size(); ++i) copy(parameters[i].grad->data, host.grads[i].data(), i);
+    for (std::size_t i = 0; i < parameters.size(); ++i) copy(grads[i], host.grads[i].data(), i);
   }
 
   void run(Optimizer& optimizer, int count, const std::function<void()>& step = {}) {
@@ -68,6 +69,7 @@ struct Cuda : testing::Test {
   cudaStream_t stream = nullptr;
   Execution execution;
   std::vector<Trainable> parameters;
+  std::vector<void*> grads;
 };
 
 TEST_F(Cuda, StepsConvertsAndResumesLikeTheCpu) {

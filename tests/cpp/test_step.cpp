@@ -8,7 +8,7 @@ namespace {
 struct Stateless : testing::Test {
   Stateless() {
     for (const Trainable& each : model.parameters()) {
-      parameters.push_back({each.weight, *each.grad, {}, parameters.size()});
+      parameters.push_back({each.weight, each.grad.value_or(Tensor{}), {}, parameters.size()});
       for (const StateSpec& spec : describe_state(options, storage, each.weight)) {
         parameters.back().state.push_back({allocate(spec.shape.product() * size_of(spec.dtype)), spec.dtype, spec.shape,
                                            Device::cpu(), spec.strides});
