@@ -195,6 +195,7 @@ class Optimizer(torch.optim.Optimizer):
         state_sizes: list[int],
         keys: list[int],
         positions: list[int],
+        *,
         compiling: bool = False,  # on torch 2.11, is_compiling() is true only in code that is traced
     ) -> None:
         """Fills the lists for the op. torch.compile runs a method of this name instead of tracing it."""
