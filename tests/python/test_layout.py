@@ -69,6 +69,27 @@ def test_any_strides_give_the_right_values_and_are_kept(case, state_bits, weight
 
 @every_case
 @every_weight_dtype
+def test_cpu_weights_may_start_at_any_byte(case, dtype):
+    """As roberta-base's do, when transformers maps them from its safetensors file."""
+
+    def misaligned(x):
+        return torch.frombuffer(bytearray(x.nbytes + 1), dtype=x.dtype, offset=1).view(x.shape).copy_(x)
+
+    usual = [torch.nn.Parameter(p.detach().to(dtype)) for p in make_params([(33, 130), (20, 24, 3, 3), (7,)], "cpu")]
+    odd = [torch.nn.Parameter(misaligned(p.detach())) for p in usual]
+    assert all(p.data_ptr() % 2 for p in odd)
+    optimizers = case.build(usual), case.build(odd)
+    for _ in range(3):
+        for p, q in zip(usual, odd, strict=True):
+            p.grad = torch.randn_like(p) / 100
+            q.grad = misaligned(p.grad)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert all(map(torch.equal, usual, odd))
+
+
+@every_case
+@every_weight_dtype
 def test_views_of_one_buffer_leave_the_gaps_between_them_alone(case, dtype, device):
     buffer = noise(9000, 0, 0.1).to(device, dtype)
     before = buffer.clone()

@@ -100,7 +100,8 @@ void require(const Tensor& tensor, const Label& label, DType dtype, const Dims& 
   if (tensor.data == nullptr && shape.product() != 0) {
     throw InvalidArgument(label.text() + " has no memory: it was freed or never allocated. Pass a real tensor");
   }
-  if (reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(dtype) != 0) {
+  // A CPU can load from any address, and has to: weights that are mapped from a safetensors file may start at any byte.
+  if (device.type != Device::Type::kCpu && reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(dtype) != 0) {
     throw InvalidArgument(label.text() + " is not aligned to the size of its elements. Copy it to aligned memory");
   }
 }
