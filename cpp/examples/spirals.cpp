@@ -33,11 +33,8 @@ leanstep::Trainable view(Vector& weight, Vector& grad, const leanstep::Dims& sha
 
 // Matrices decay, and biases do not.
 leanstep::Optimizer make_optimizer(Network& network) {
-  leanstep::AdamOptions adamw;
-  adamw.decoupled_weight_decay = true;
-  leanstep::Group biases{{}, adamw};
-  adamw.weight_decay = 0.01;
-  leanstep::Group matrices{{}, adamw};
+  leanstep::Group biases{{}, leanstep::adamw(1e-3, 0)};
+  leanstep::Group matrices{{}, leanstep::adamw(1e-3, 0.01)};
   for (Layer& layer : network.layers) {
     const std::string name = "layer" + std::to_string(biases.parameters.size());
     const auto rows = static_cast<std::int64_t>(layer.bias.size());

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "leanstep/errors.h"
 #include "leanstep/tensor.h"
 
 namespace leanstep {
@@ -23,6 +24,14 @@ struct AdamOptions {
   bool amsgrad = false;
   bool maximize = false;
 };
+
+inline AdamOptions adamw(const Scalar& lr = 1e-3, const Scalar& weight_decay = 1e-2) {
+  AdamOptions options;
+  options.lr = lr;
+  options.weight_decay = weight_decay;
+  options.decoupled_weight_decay = true;
+  return options;
+}
 
 struct SgdOptions {
   Scalar lr = 1e-3;
@@ -73,7 +82,7 @@ struct AdemamixOptions {
   bool maximize = false;
 };
 
-// LAMB's usual global clip at 1.0 is Control::max_grad_norm.
+// Python's LAMB also clips gradients to a global norm of 1. Here that is max_grad_norm, in Control or Settings.
 struct LambOptions {
   Scalar lr = 1e-3;
   Scalar beta1 = 0.9;
@@ -103,8 +112,8 @@ struct LarsOptions {
   bool maximize = false;
 };
 
-// The defaults are the relative schedule. For a fixed step size set `lr`, and clear `relative_step` and (usually)
-// `scale_parameter`.
+// The defaults are the relative schedule, which does not use `lr`. For a fixed step size set `lr`, and clear
+// `relative_step` and (usually) `scale_parameter`.
 struct AdafactorOptions {
   Scalar lr = 0;
   Scalar eps1 = 1e-30;

@@ -26,7 +26,7 @@
 namespace leanstep {
 
 // Branches that an ordinary block does not take.
-enum class Detour : int { kRare = 1, kStretchedBlock = 2, kOtherWeights = 3 };
+enum class Detour : unsigned char { kRare = 1, kStretchedBlock = 2, kOtherWeights = 3 };
 
 // Leaves a profiler trigger, which has no other effect, in the GPU's machine code. It keeps the branch from being
 // flattened into the hot path, and lets `make kernel-budget` tell the paths apart.

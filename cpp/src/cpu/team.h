@@ -96,7 +96,8 @@ class Team {
   template <class T>
   class Reader {
    public:
-    LEANSTEP_INLINE Reader(Team& team, const T* data, const Block& block) : data_(data + block.start) {
+    LEANSTEP_INLINE Reader(Team& team, const T* data, const Block& block)
+        : data_(data + block.start), lookahead_(block.lookahead * sizeof(T)) {
       T* const padded = team.take<T>();
       if (__builtin_expect(block.count % kWidth != 0, 0)) {
         copy_and_pad(padded, data_, block.count * sizeof(T), kWidth * sizeof(T));
@@ -107,13 +108,13 @@ class Team {
     LEANSTEP_INLINE auto operator[](int slot) const {
       const T* const from = data_ + slot * kWidth;
       // An integer, because the address may lie beyond the buffer. A prefetch never faults.
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + kPrefetchAhead * sizeof(T)));
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + lookahead_));
       return load(from);
     }
 
    private:
     const T* data_;
+    std::uintptr_t lookahead_;
   };
 
   template <class T>
@@ -156,8 +157,6 @@ class Team {
   };
 
  private:
-  static constexpr int kPrefetchAhead = 2 * kBlockSize;  // elements
-
   struct Greater {
     LEANSTEP_INLINE Ints operator()(Ints a, Ints b) const { return greater(a, b); }
   };

@@ -78,7 +78,7 @@ struct FactorTiles {
     for (int slot = 0; slot < team.slots(target); ++slot) columns.set(slot, 0.0F);
     for (int64_t row = matrix * m.rows + first_row; row < matrix * m.rows + end_row; ++row) {
       Team inner = team;
-      const Block block{0, row * m.columns + column, count, target.whole};
+      const Block block{0, row * m.columns + column, count, target.whole, int64_t{3} * m.columns};
       const auto grads = read_gradients<Weights>(inner, work, block);
       typename Team::Floats along_row = 0.0F;
       LEANSTEP_UNROLL

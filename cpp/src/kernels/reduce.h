@@ -27,35 +27,49 @@ class SquareSum {
   Floats shrunk_ = 0.0F;
 };
 
+// As in the apply phase, a unit is first summed without guards. That result stands if it is below this, which shows
+// that no value was non-finite or in need of clamping.
+inline constexpr float kOrdinarySum = 0x1p100F;
+
 // The gradient's sum of squares, and its number of non-finite values.
 template <class Weights>
 struct Scan {
   static constexpr KernelKey kKey{KernelKey::Kind::kScan, Weights::kHalf};
   static constexpr int kRun = Weights::kRun;
 
-  template <class Team>
-  static LEANSTEP_INLINE void run(Team& team, const Context& context, const Work& work, int64_t unit) {
-    SquareSum<Team> squares;
-    typename Team::Ints nonfinite = 0;
+  template <class Team, class Visit>
+  static LEANSTEP_INLINE void for_each(const Team& team, const Work& work, int64_t unit, Visit visit) {
     for (Blocks blocks(work, unit); !blocks.done();) {
       Team inner = team;
       const Block block = blocks.next();
       const auto grads = read_gradients<Weights>(inner, work, block);
       LEANSTEP_UNROLL
-      for (int slot = 0; slot < team.slots(block); ++slot) {
-        const auto grad = grads[slot];
+      for (int slot = 0; slot < team.slots(block); ++slot) visit(grads[slot]);
+    }
+  }
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& context, const Work& work, int64_t unit) {
+    using Floats = typename Team::Floats;
+    Floats plain = 0.0F;
+    for_each(team, work, unit, [&](Floats grad) LEANSTEP_LAMBDA { plain = mul_add(grad, grad, plain); });
+    Sums sums{team.sum(plain), 0};
+    if (!(sums.first <= kOrdinarySum)) {
+      mark<Detour::kRare>();
+      SquareSum<Team> squares;
+      typename Team::Ints nonfinite = 0;
+      for_each(team, work, unit, [&](Floats grad) LEANSTEP_LAMBDA {
         squares.add(select(is_finite(grad), grad, 0.0F));
         nonfinite = select(is_finite(grad), nonfinite, nonfinite + 1);
+      });
+      const int32_t count = team.sum(nonfinite);
+      sums = {squares.total(team), static_cast<double>(count)};
+      // When only elements are skipped, the apply phase counts them. An overflow under loss scaling is routine.
+      if (count != 0 && team.rank() == 0 && context.skip_step_on_nonfinite && read(context.found_inf) == 0) {
+        count_skipped_values(team, work.health, count, *work.step + 1);
       }
     }
-    const double total = squares.total(team);
-    const int32_t count = team.sum(nonfinite);
-    if (team.rank() != 0) return;
-    work.partials[unit] = {total, static_cast<double>(count)};
-    // When only elements are skipped, the apply phase counts them. An overflow under loss scaling is routine.
-    if (count != 0 && context.skip_step_on_nonfinite && read(context.found_inf) == 0) {
-      count_skipped_values(team, work.health, count, *work.step + 1);
-    }
+    if (team.rank() == 0) work.partials[unit] = sums;
   }
 };
 
@@ -66,28 +80,61 @@ struct Measure {
                                   Formats::kFirst,           Formats::kSecond, Formats::kThird};
   static constexpr int kRun = Weights::kRun;
 
-  template <class Team>
-  static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t unit) {
+  // Calls visit(element, its delta).
+  template <bool kGuarded, class Team, class Visit>
+  static LEANSTEP_INLINE void for_each(const Team& team, const Work& work, int64_t unit, Visit visit) {
     const Record record = *work.record;
     const auto c = read_as<typename Update::Coefficients>(record.coefficients);
-    SquareSum<Team> weights;
-    SquareSum<Team> deltas;
-    for (Blocks blocks(work, unit); !blocks.done() && !record.skip;) {
+    for (Blocks blocks(work, unit); !blocks.done();) {
       Team inner = team;
-      const Block block = blocks.next();
+      Block block = blocks.next();
+      block.whole = block.whole && !kGuarded;  // keeps the rare path's code small
       const Elements<Team, Update, Formats, Weights> elements(inner, work, block);
       team.pipeline(
           block,
-          [&](int slot)
-              LEANSTEP_LAMBDA { return advance_clamped<Update, Formats>(c, elements.at(slot, record.grad_gain)); },
+          [&](int slot) LEANSTEP_LAMBDA {
+            auto e = elements.at(slot, record.grad_gain);
+            if constexpr (kGuarded) return advance_clamped<Update, Formats>(c, e);
+            Update::template advance<Formats>(c, e);
+            return e;
+          },
           [&](int /*slot*/, auto& e) LEANSTEP_LAMBDA {
-            const auto delta = Update::template delta<Formats>(c, e);
-            weights.add(select(is_finite(e.weight), e.weight, 0.0F));
-            deltas.add(select(both(is_finite(e.grad), is_finite(delta)), delta, 0.0F));
+            visit(e, Update::template delta<Formats>(c, e));
             return true;
           });
     }
-    const Sums sums{weights.total(team), deltas.total(team)};
+  }
+
+  template <class Team>
+  static LEANSTEP_INLINE Sums guarded_sums(Team& team, const Work& work, int64_t unit) {
+    SquareSum<Team> weights;
+    SquareSum<Team> deltas;
+    for_each<true>(team, work, unit, [&](const auto& e, auto delta) LEANSTEP_LAMBDA {
+      weights.add(select(is_finite(e.weight), e.weight, 0.0F));
+      deltas.add(select(both(is_finite(e.grad), is_finite(delta)), delta, 0.0F));
+    });
+    return {weights.total(team), deltas.total(team)};
+  }
+
+  template <class Team>
+  static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t unit) {
+    using Floats = typename Team::Floats;
+    Sums sums{0, 0};
+    if (!work.record->skip) {
+      Floats weights = 0.0F;
+      Floats deltas = 0.0F;
+      Floats grads = 0.0F;
+      for_each<false>(team, work, unit, [&](const auto& e, Floats delta) LEANSTEP_LAMBDA {
+        weights = mul_add(e.weight, e.weight, weights);
+        deltas = mul_add(delta, delta, deltas);
+        grads = mul_add(e.grad, e.grad, grads);
+      });
+      sums = {team.sum(weights), team.sum(deltas)};
+      if (!(team.sum(weights + deltas + grads) <= kOrdinarySum)) {
+        mark<Detour::kRare>();
+        sums = guarded_sums(team, work, unit);
+      }
+    }
     if (team.rank() == 0) work.partials[unit] = sums;
   }
 };

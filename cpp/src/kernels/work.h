@@ -103,7 +103,8 @@ struct Block {
   int64_t index;
   int64_t start;
   int count;
-  bool whole;  // kBlockSize values, aligned
+  bool whole;                          // kBlockSize values, aligned
+  int64_t lookahead = 2 * kBlockSize;  // how far on the values are that will soon be needed
 };
 
 // Walks over the blocks of one unit.
