@@ -1,28 +1,26 @@
-"""What all the optimizers share: groups, lazy state, and the call to the op."""
+"""What all the optimizers share: lazy state, and the call to the op."""
 
 from __future__ import annotations
 
-import numbers
 import operator
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from leanstep import _native, _shards, _state, checkpoint
+from leanstep import _shards, _state, checkpoint
 from leanstep._callers import TrueExceptForLightning, find_caller
-from leanstep._devices import is_capturing, require_kernels
+from leanstep._devices import is_capturing
 from leanstep._step.monitor import Health, label_of
 from leanstep._step.op import pack_options
 from leanstep._step.owner import Owner
 from leanstep.optim import settings
+from leanstep.optim.groups import CheckedGroups, name_in
 from leanstep.optim.settings import Group, Number
 
 if TYPE_CHECKING:
     from torch.optim.optimizer import ParamsT
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Settled(NamedTuple):
@@ -36,17 +34,10 @@ class _Settled(NamedTuple):
     distributed: bool
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(CheckedGroups):
     """The base of leanstep's optimizers. docs/api.md lists the keywords that all of them take."""
 
-    _rule: ClassVar[str]  # the C++ library's name for it
-    _option_names: ClassVar[tuple[str, ...]]
-    _beta_count: ClassVar[int] = 0
     _step_supports_amp_scaling = TrueExceptForLightning()  # GradScaler hands over its scale and its overflow flag
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls._option_names = tuple(_native.option_names(cls._rule))
 
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], common: Mapping[str, Any]) -> None:
         if unknown := common.keys() - settings.DEFAULTS.keys():
@@ -71,16 +62,9 @@ class Optimizer(torch.optim.Optimizer):
 
     # What a subclass may define.
 
-    def _derived_options(self, group: Group) -> dict[str, Number]:
-        """The rule's options that are not simply the group's entry of the same name."""
-        return settings.named_betas(group, self._beta_count) if self._beta_count else {}
-
     def _variant(self, group: Group) -> tuple[int, ...]:
         """Something that changes whenever the options call for other state tensors."""
         return ()
-
-    def _complete_group(self, group: Group) -> None:
-        """Checks or fills in a new group, after the defaults."""
 
     def _regroup(self, positions: list[int], groups: list[int], values: list[Number], storage: list[int]) -> None:
         """May edit the op's arguments, to give some parameters a group of their own. Traced by torch.compile."""
@@ -88,65 +72,7 @@ class Optimizer(torch.optim.Optimizer):
     def _after_step(self) -> None:
         """Runs as plain Python, also under torch.compile."""
 
-    # Groups.
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        group = self.param_groups[-1]
-        try:
-            if group.pop("process_group") is not self.defaults["process_group"]:
-                raise ValueError("process_group applies to the whole optimizer: pass it to the constructor")
-            self._complete_group(group)
-            self._check_group(group)
-            settings.check_shared([self.param_groups[0], group])
-            self._check_parameters(group)
-        except Exception:
-            self.param_groups.pop()
-            raise
-        group.update(checkpoint.stamp(self._rule))
-
-    def _option_values(self, group: Group) -> list[Number]:
-        derived = self._derived_options(group)
-        return [derived[name] if name in derived else group[name] for name in self._option_names]
-
-    def _host_values(self, group: Group) -> list[Number]:
-        """The options for the library's checks and layouts, which need not read a tensor that is on a GPU."""
-        values = self._option_values(group)
-        for name, value in zip(self._option_names, values, strict=True):
-            if not isinstance(value, numbers.Real | Tensor):
-                raise TypeError(f"{name} is {value!r}, but must be a number")
-            if isinstance(value, Tensor) and value.numel() != 1:
-                raise ValueError(f"{name} is a tensor of the shape {tuple(value.shape)}, but must have one element")
-        return [value.double() if isinstance(value, Tensor) else float(value) for value in values]
-
-    def _check_group(self, group: Group) -> None:
-        settings.check_settings(group)
-        _native.validate(self._rule, self._host_values(group), settings.storage_of(group))
-
-    def _check_parameters(self, group: Group) -> None:
-        first = sum(len(earlier["params"]) for earlier in self.param_groups[:-1])
-        seen = set()
-        for index, param in enumerate(group["params"]):
-            label = label_of(first + index, _name_in(group, index))
-            if id(param) in seen:
-                raise ValueError(f"{label} is listed twice. List a tied weight once")
-            seen.add(id(param))
-            if param.requires_grad and not param.is_meta:  # a frozen weight may be anything, a meta one is yet to come
-                _check_parameter(param, label)
-
     # State.
-
-    def _specs(self, group: Group, param: Tensor, label: str) -> list[_state.Spec]:
-        """The state tensors that ``param`` needs under the options of ``group``."""
-        _check_parameter(param, label)
-        shard = _shards.shard_of(param, label)
-        values, storage = self._host_values(group), settings.storage_of(group)
-        return [
-            _state.Spec(name, getattr(torch, dtype), tuple(shape), tuple(strides), fill, by_row)
-            for name, dtype, shape, strides, fill, by_row in _native.describe_state(
-                self._rule, values, storage, _shards.local(param), shard and shard[:2]
-            )
-        ]
 
     def _settle(self, group: Group, layout: tuple[int, ...], first: int) -> None:
         """Creates or converts the state of the group's parameters that have a gradient."""
@@ -155,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         for index, param in enumerate(group["params"]):
             if param.grad is None or self._is_settled(param, layout, first + index):
                 continue
-            position, name = first + index, _name_in(group, index)
+            position, name = first + index, name_in(group, index)
             label = label_of(position, name)
             if is_capturing(param.device):
                 raise ValueError(f"{label} has no state for these options yet. Run one step before capturing a graph")
@@ -205,7 +131,7 @@ class Optimizer(torch.optim.Optimizer):
             if grad is None:
                 continue
             if grad.layout is not torch.strided:
-                label = label_of(position, _name_in(group, position - first))
+                label = label_of(position, name_in(group, position - first))
                 raise TypeError(f"{label} has a sparse gradient. Use sparse=False, or torch.optim.SparseAdam for it")
             if not self._is_settled(param, layout, position):
                 self._settle(group, layout, first)
@@ -334,19 +260,3 @@ class Optimizer(torch.optim.Optimizer):
     def export_state_dict(self, layout: str = "torch") -> dict[str, Any]:
         """A copy of the state in fp32, for ``load_state_dict`` of the optimizer that this class follows."""
         return checkpoint.export(self, layout)
-
-
-def _name_in(group: Group, index: int) -> str | None:
-    names = group.get("param_names", ())
-    return str(names[index]) if index < len(names) else None
-
-
-def _check_parameter(param: Tensor, label: str) -> None:
-    if param.dtype not in _DTYPES:
-        raise TypeError(f"{label} is {param.dtype}. Cast it to float32, bfloat16 or float16, or give it to torch.optim")
-    if param.layout is not torch.strided:
-        raise TypeError(f"{label} is sparse. Make it dense, or give it to torch.optim")
-    if param.ndim > 8:
-        raise ValueError(f"{label} has {param.ndim} dimensions, and leanstep takes up to 8. Merge some with reshape()")
-    require_kernels(param.device, label)
-    _shards.shard_of(param, label)
