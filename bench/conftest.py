@@ -65,7 +65,7 @@ def race(
         )
         own, rival = statistics.median(our_times[1:]), statistics.median(their_times[1:])
         benchmark.extra_info.update(ratio=rival / own, gate=gate, rival_seconds=rival)
-        verdict = "no gate" if gate is None else f"gate {gate:g}"
+        verdict = "no gate" if gate is None else f"gate {gate:.3g}"
         name = request.node.name.removeprefix("test_")
         _ROWS.append(f"{name:48} {1e3 * own:8.2f} ms against {1e3 * rival:8.2f} ms {rival / own:7.2f}x  {verdict}")
         if gate is not None:

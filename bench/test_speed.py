@@ -7,11 +7,11 @@ from typing import Any
 
 import pytest
 import torch
-from workload import LORA, TWO_LAYERS, Shapes, Workload
 
 import leanstep
 from support import peers
 from support.shapes import ROBERTA_BASE
+from workload import LORA, TWO_LAYERS, Shapes, Workload
 
 
 @dataclass(frozen=True)
@@ -63,3 +63,12 @@ def test_step(gate: Gate, device: torch.device, short: bool, race: Callable[...,
     )
     race(ours.step, theirs.step, getattr(gate, device.type), gate.rounds)
     assert not ours.health()
+
+
+def test_audit(device: torch.device, short: bool, race: Callable[..., None]) -> None:
+    """An audit may add 5% to a step on the CPU. On a GPU its cost is launches, which have not been measured."""
+    work = Workload(TWO_LAYERS if short else ROBERTA_BASE, torch.float32, device)
+    audited, plain = (work.warm_up(leanstep.AdamW(work.params)) for _ in range(2))
+    audit = leanstep.Audit(audited)
+    race(audited.step, plain.step, 1 / 1.05 if device.type == "cpu" else None, 151)
+    assert audit.report().within_limits
