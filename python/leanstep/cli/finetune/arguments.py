@@ -43,6 +43,8 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "held_out", "logging_steps")
 
+SMALL_MODEL = "small GPT-2 over bytes"  # stands for --model where --from_scratch has none
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -54,6 +56,10 @@ class Settings:
     data: Path | None
     text_column: str
     label_column: str
+    label_columns: list[str]
+    source_prefix: str | None
+    from_scratch: bool
+    config_overrides: str | None
     encoding: str | None
     held_out: float
     max_length: int
@@ -62,6 +68,15 @@ class Settings:
     optim: str
     optimizer: hf.OptimizerSpec | None  # None for one of Trainer's own
     training: TrainingArguments
+
+    @property
+    def split_seed(self) -> int:
+        return self.training.seed if self.training.data_seed is None else self.training.data_seed
+
+
+def is_table(path: Path) -> bool:
+    """Language modelling reads any other file as plain text."""
+    return path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 
 
 @dataclasses.dataclass
@@ -79,12 +94,18 @@ class _Parser(HfArgumentParser):
 def _own_flags() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(add_help=False)
     add = parser.add_argument_group("model and data").add_argument
-    add("--task", choices=TASKS, default=TASKS[0], help="what to train for")
-    add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name on the Hugging Face Hub, or a folder")
+    add("--task", choices=TASKS, default="classification", help="what to train for")
+    add("--model", help="a name on the Hugging Face Hub, or a folder; each task has a small default")
+    add("--from_scratch", action="store_true", help="causal_lm: random weights; without --model, a small byte model")
+    add("--config_overrides", help="with --from_scratch: changes to the configuration, such as n_layer=2,n_embd=64")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="the type of the weights")
-    add("--data", type=Path, help="a CSV, TSV or JSON Lines file; without it, sentences from Python's manual")
-    add("--text_column", default="text", help="the column of --data that holds the text")
-    add("--label_column", default="label", help="the column of --data that holds the label")
+    add("--data", type=Path, help="a CSV, TSV or JSON Lines file, or plain text for causal_lm; else Python's manual")
+    add("--text_column", help="the column of --data that holds the text: text, or for seq2seq source")
+    add("--label_column", help="the column of --data to predict: label, labels (multi_label) or target (seq2seq)")
+    add(
+        "--label_columns", nargs="+", default=[], metavar="NAME", help="multi_label: a column of 0 and 1 for each label"
+    )
+    add("--source_prefix", help="seq2seq: put before each source, such as 'translate English to Romanian:'")
     add("--encoding", help="the encoding of --data, if it is not Unicode or Windows-1252")
     add("--held_out", type=float, default=0.15, help="examples kept for scoring: a count or, below 1, a share")
     add("--max_length", type=int, default=128, help="cut texts to this many tokens")
@@ -141,6 +162,29 @@ def _check(flags: dict[str, Any], typed: set[str]) -> None:
         raise CommandError(f"--{min(about_data)} describes a file, but there is no --data")
 
 
+def _settle_task(flags: dict[str, Any], typed: set[str]) -> None:
+    """Refuse the flags that the task has no use for, and fill in its defaults."""
+    name, data = flags["task"], flags["data"]
+    task = TASKS[name]
+    for flag in sorted(typed - task.flags):
+        if takers := [other for other in TASKS if flag in TASKS[other].flags]:
+            raise CommandError(f"--{flag} has no effect on --task {name}; it is for {', '.join(takers)}")
+    if task.needs_data and data is None:
+        raise CommandError(f"--task {name} needs --data, with columns {task.text_column!r} and {task.label_column!r}")
+    if {"label_column", "label_columns"} <= typed:
+        raise CommandError("give --label_column or --label_columns, not both")
+    if "config_overrides" in typed and not flags["from_scratch"]:
+        raise CommandError("--config_overrides needs --from_scratch: pretrained weights fit only their own shape")
+    if name == "causal_lm" and "text_column" in typed and not is_table(data):
+        raise CommandError(f"{data} is read as plain text, so it has no --text_column. Name it .csv, .tsv or .jsonl")
+    if not 0 <= flags["label_smoothing_factor"] < 1:
+        raise CommandError(f"--label_smoothing_factor must be from 0 to below 1, not {flags['label_smoothing_factor']}")
+    defaults = task._replace(model=SMALL_MODEL) if flags["from_scratch"] else task
+    for flag in ("model", "text_column", "label_column"):
+        if flags[flag] is None:
+            flags[flag] = getattr(defaults, flag)
+
+
 def _check_schedule(args: TrainingArguments) -> None:
     """Trainer builds its schedule only once training has begun."""
     steps = args.max_steps if args.max_steps > 0 else 10**9
@@ -163,6 +207,7 @@ def parse(argv: list[str]) -> Settings:
         parser.error(f"unknown argument {word}{_suggestion(word, [f'--{name}' for name in flags])}")
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
     _check(flags, typed)
+    _settle_task(flags, typed)
 
     optim = flags["optim"]
     ours = optim in _LEANSTEP_NAMES

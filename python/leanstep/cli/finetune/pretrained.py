@@ -27,14 +27,30 @@ def load(auto_class: Any, settings: Settings, **config: Any) -> tuple[Any, Any]:
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise CommandError(
-            f"cannot load --model {settings.model}. Give a name on the Hugging Face Hub or a folder written by "
-            f"save_pretrained, and check the network. transformers says: {reason}"
-        ) from None
+        raise cannot_load(settings, error) from None
     finally:
         transformers.logging.set_verbosity(verbosity)
 
+    fit_together(model, tokenizer, settings)
+    for weight in model.parameters():
+        if weight.data_ptr() % weight.element_size():  # mapped from a file whose header is not padded, as GPT-2's
+            weight.data = weight.data.clone()
+    new = sorted({*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])})
+    listed = ", ".join(new[:6]) + (f" and {len(new) - 6} more" if len(new) > 6 else "")
+    print(f"Model: {settings.model}, {model.num_parameters():,} parameters; newly initialised: {listed or 'none'}")
+    return model, tokenizer
+
+
+def cannot_load(settings: Settings, error: Exception) -> CommandError:
+    reason = str(error).strip().partition("\n")[0]
+    return CommandError(
+        f"cannot load --model {settings.model} for --task {settings.task}. Give a name on the Hugging Face Hub or a "
+        f"folder written by save_pretrained, and check the network. transformers says: {reason}"
+    )
+
+
+def fit_together(model: Any, tokenizer: Any, settings: Settings) -> None:
+    """Check the tokenizer and --max_length, and settle on a padding token."""
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers builds when the files are missing
         raise CommandError(f"--model {settings.model} has no tokenizer files; save the tokenizer in the same folder")
     limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", settings.max_length))
@@ -46,8 +62,10 @@ def load(auto_class: Any, settings: Settings, **config: Any) -> tuple[Any, Any]:
         tokenizer.pad_token = tokenizer.eos_token
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
+        if model.can_generate():  # or Trainer does it, with a warning
+            model.generation_config.pad_token_id = tokenizer.pad_token_id
 
-    new = sorted({*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])})
-    listed = ", ".join(new[:6]) + (f" and {len(new) - 6} more" if len(new) > 6 else "")
-    print(f"Model: {settings.model}, {model.num_parameters():,} parameters; newly initialised: {listed or 'none'}")
-    return model, tokenizer
+
+def report_cuts(sequences: list[list[int]], what: str, settings: Settings) -> None:
+    if cut := sum(len(tokens) >= settings.max_length for tokens in sequences):
+        print(f"{cut:,} {what} reach --max_length {settings.max_length}; tokens beyond it are left out")

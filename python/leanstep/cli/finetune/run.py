@@ -67,7 +67,9 @@ def _build_trainer(settings: Settings, job: Job, timer: measure.StepTimer) -> Gu
             eval_dataset=job.held_out or None,
             processing_class=job.tokenizer,
             data_collator=job.collator,
+            compute_loss_func=job.loss,
             compute_metrics=job.compute_metrics,
+            preprocess_logits_for_metrics=job.reduce_logits,
             callbacks=[timer],
             optimizer_cls_and_kwargs=settings.optimizer,
         )
@@ -144,4 +146,5 @@ def _summary(results: dict[str, Any], score: str, results_file: Path) -> str:
     if "audit_distance" in results:
         rows["audit"] = f"distance {results['audit_distance']:.3f}, step ratio {results['audit_step_ratio']:.3f}"
     rows["results"] = str(results_file)
-    return "\n".join(["", results["optim"], *(f"  {name:<19}{value}" for name, value in rows.items())])
+    width = max(map(len, rows)) + 2
+    return "\n".join(["", results["optim"], *(f"  {name:<{width}}{value}" for name, value in rows.items())])

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, DataCollatorWithPad
 
 from leanstep.cli.data import python_manual
 from leanstep.cli.data.labelled import Example, read_examples, split
-from leanstep.cli.finetune import pretrained
+from leanstep.cli.finetune import losses, pretrained
 from leanstep.cli.finetune.arguments import Settings
 from leanstep.cli.finetune.tasks import Job
 
@@ -20,8 +20,7 @@ def prepare(settings: Settings) -> Job:
         examples = python_manual.examples()
     else:
         examples = read_examples(settings.data, settings.text_column, settings.label_column, settings.encoding)
-    args = settings.training
-    training, held_out = split(examples, settings.held_out, args.seed if args.data_seed is None else args.data_seed)
+    training, held_out = split(examples, settings.held_out, settings.split_seed)
     counts = Counter(example.label for example in examples)
     ids = {label: index for index, label in enumerate(sorted(counts))}
     shown = ", ".join(f"{label} {count:,}" for label, count in counts.most_common(12))
@@ -43,8 +42,7 @@ def prepare(settings: Settings) -> Job:
         ]
 
     encoded, encoded_held_out = encode(training), encode(held_out)
-    if cut := sum(len(row["input_ids"]) >= settings.max_length for row in encoded + encoded_held_out):
-        print(f"{cut:,} texts reach --max_length {settings.max_length}; tokens beyond it are left out")
+    pretrained.report_cuts([row["input_ids"] for row in encoded + encoded_held_out], "texts", settings)
     commonest = Counter(example.label for example in training).most_common(1)[0][0]
     return Job(
         model=model,
@@ -52,6 +50,7 @@ def prepare(settings: Settings) -> Job:
         training=encoded,
         held_out=encoded_held_out,
         collator=DataCollatorWithPadding(tokenizer),
+        loss=losses.cross_entropy(settings.training.label_smoothing_factor),
         compute_metrics=_accuracy,
         score="accuracy",
         baseline=sum(example.label == commonest for example in held_out) / len(held_out) if held_out else None,
