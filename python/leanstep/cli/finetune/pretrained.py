@@ -32,9 +32,6 @@ def load(auto_class: Any, settings: Settings, **config: Any) -> tuple[Any, Any]:
         transformers.logging.set_verbosity(verbosity)
 
     fit_together(model, tokenizer, settings)
-    for weight in model.parameters():
-        if weight.data_ptr() % weight.element_size():  # mapped from a file whose header is not padded, as GPT-2's
-            weight.data = weight.data.clone()
     new = sorted({*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])})
     listed = ", ".join(new[:6]) + (f" and {len(new) - 6} more" if len(new) > 6 else "")
     print(f"Model: {settings.model}, {model.num_parameters():,} parameters; newly initialised: {listed or 'none'}")
