@@ -37,7 +37,7 @@ def label_of(name: str) -> str:
 def faults_of(label: str, kernel: sass.Kernel) -> tuple[str, list[str]]:
     """The kernel's line of the table, and what is over budget."""
     faults = []
-    # The double-precision pow that prepares a tensor's coefficients, on one thread, returns through the stack.
+    # Prepare runs once a tensor, on one thread, and its float64 library calls may use the stack.
     if not label.startswith("Prepare") and (kernel.stack_bytes or kernel.count("LDL", "STL")):
         faults.append("spills to local memory")
     if kernel.count("BAR") or kernel.shared_bytes:

@@ -37,6 +37,7 @@ GATES = (
     Gate("adamw-clipping-vs-torch-unclipped", "AdamW", "fused", None, own_options={"max_grad_norm": 1.0}),
     Gate("adamw-lora-vs-torch", "AdamW", "fused", None, shapes=LORA, rounds=101),
     Gate("sgd-momentum-vs-torch", "SGD", "fused", cpu=1.0, cuda=1.0, options={"momentum": 0.9}),
+    Gate("sgd-vs-torch", "SGD", "fused", None),  # no state: both move the same bytes
     Gate("lion-vs-lion-pytorch", "Lion", "oracle", cpu=4, cuda=1.0, rounds=9),
     Gate("lamb-vs-timm", "LAMB", "oracle", cpu=6, cuda=1.0, rounds=9),
     Gate("adafactor-vs-transformers", "Adafactor", "oracle", cpu=5, cuda=1.0, rounds=9),

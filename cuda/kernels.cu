@@ -6,12 +6,16 @@
 namespace leanstep::cuda {
 
 // The groups that must fit on a multiprocessor; 0 leaves it to the compiler. Left alone, it spends so many registers on
-// the rarer 16-bit formats that too few loads are in flight to fill the memory bus.
+// the rarer 16-bit formats that too few loads are in flight to fill the memory bus. These are the most that do not
+// spill.
 template <class Body>
 constexpr int kLeastGroups = 0;
-template <class Update, class Formats>
-constexpr int kLeastGroups<Apply<Update, Formats, HalfWeights>> =
-    Formats::kHasThird || Update::template kFactored<Formats> ? 0 : 6;
+template <class Update, class Formats, class Weights>
+constexpr int kLeastGroups<Apply<Update, Formats, Weights>> =
+    Formats::kHasThird && Formats::kQuantized                                      ? 4
+    : !Weights::kHalf || Formats::kHasThird || Update::template kFactored<Formats> ? 0
+    : Formats::kFirst >= Format::kSigned8                                          ? 5
+                                                                                   : 6;
 
 template <class Body>
 __global__ void __launch_bounds__(kThreadsPerGroup, kLeastGroups<Body>) kernel(const __grid_constant__ Batch batch) {

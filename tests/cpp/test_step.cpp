@@ -48,7 +48,6 @@ TEST_F(Stateless, RefusesTensorsThatAKernelCouldNotUse) {
   EXPECT_ERROR(Unsupported, "the weight is float64", bad = good, bad.weight.dtype = DType::kFloat64, build());
   EXPECT_ERROR(Unsupported, "cuda:0", bad = good, bad.grad.device = Device::cuda(), build());
   EXPECT_ERROR(InvalidArgument, "no memory", bad = good, bad.weight.data = nullptr, build());
-  EXPECT_ERROR(InvalidArgument, "aligned", bad = good, bad.grad.data = static_cast<char*>(allocate(64)) + 1, build());
   EXPECT_ERROR(InvalidArgument, "stride", bad = good, bad.grad.strides = {1, 1}, build());
   EXPECT_ERROR(InvalidArgument, "share memory", bad = good, bad.weight.strides = {0}, build());
   EXPECT_ERROR(InvalidArgument, "share memory", bad = good, bad.weight.data = parameters[0].weight.data, build());

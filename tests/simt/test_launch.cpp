@@ -111,6 +111,15 @@ TEST(Launch, RefusesDevicesThatCannotRunTheKernels) {
   EXPECT_TRUE(emulator.launches.empty());
 }
 
+TEST(Launch, RefusesElementsThatAreNotAligned) {  // which only a CPU can load
+  const Emulator emulator(Order::kAscending, Mode::kRecord);
+  Phantoms phantoms(Device::cuda(), false);
+  Parameter parameter = phantoms.parameter(AdamOptions{}, {64});
+  EXPECT_NO_THROW(phantoms.step(AdamOptions{}, {parameter}));
+  parameter.grad.data = static_cast<char*>(parameter.grad.data) + 1;
+  EXPECT_THROW(phantoms.step(AdamOptions{}, {parameter}), InvalidArgument);
+}
+
 TEST(Launch, RobertaBaseTakesAtMostEight) {
   const Emulator emulator(Order::kAscending, Mode::kRecord);
   std::vector<Dims> matrices = {{50265, 768}, {514, 768}, {1, 768}, {768, 768}};

@@ -74,11 +74,14 @@ struct RootGrid {
   // The position of `root` on the grid, plus `offset`. Zero lands far below code 0.
   template <bool kMayBend, class Floats>
   LEANSTEP_INLINE Floats locate(const Floats& root, float inverse, const Floats& offset) const {
-    const Floats lower = mul_add(to_float(as_bits(root) - mul_add(-1, lower_spacing, low)), inverse, offset);
-    if constexpr (!(kCanBend && kMayBend)) return lower;
-    const Floats upper = mul_add(to_float(as_bits(root) - knee_bits()), divide(1.0F, to_float(upper_spacing)),
-                                 offset + to_float(knee()));
-    return select(as_bits(root) > knee_bits(), upper, lower);
+    const auto bits = as_bits(root);
+    const int32_t origin = mul_add(-1, lower_spacing, low);
+    if constexpr (!(kCanBend && kMayBend)) return mul_add(to_float(bits - origin), inverse, offset);
+    using Ints = decltype(bits);
+    const auto upper = bits > knee_bits();
+    return mul_add(to_float(bits - select(upper, Ints(knee_bits()), Ints(origin))),
+                   select(upper, Floats(divide(1.0F, to_float(upper_spacing))), Floats(inverse)),
+                   select(upper, offset + to_float(knee()), offset));
   }
 };
 
