@@ -5,7 +5,7 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(leanstep VERSION ${version} LANGUAGES CXX)
 
 set(LEANSTEP_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (whenever nvcc is found)")
-option(LEANSTEP_PYTHON "Build the Python module" ${SKBUILD})
+option(LEANSTEP_PYTHON "Build the Python module" OFF)
 option(LEANSTEP_INSTALL "Install the C++ library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(LEANSTEP_TESTS "Build the C++ tests" OFF)
 option(LEANSTEP_WERROR "Treat warnings as errors" OFF)

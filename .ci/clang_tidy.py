@@ -4,6 +4,7 @@ A build compiles some files several times, and others inside a unity file. CUDA 
 compiles them.
 """
 
+import functools
 import json
 import os
 import re
@@ -16,6 +17,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
+@functools.cache
+def compiler_headers(compiler: str) -> str:
+    return subprocess.check_output([compiler, "-print-file-name=include"], text=True).strip()
+
+
 def commands(build: Path) -> list[dict[str, str]]:
     chosen: dict[str, dict[str, str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
@@ -24,6 +30,7 @@ def commands(build: Path) -> list[dict[str, str]]:
         if ours and "nvcc" not in entry["command"].split()[0]:
             # Neither OpenMP's header nor GCC's own flags are clang's to read.
             command = re.sub(r" -(fopenmp|Werror|mtls-dialect=\S+)\b", "", entry["command"])
+            command += f" -idirafter {compiler_headers(command.split()[0])}"  # for the sanitizers' interfaces
             # The widest vector code is the most intricate.
             if entry["file"] not in chosen or "-mavx512f" in command:
                 chosen[entry["file"]] = {**entry, "command": command}

@@ -184,6 +184,7 @@ TEST_P(Agreement, FactoredShapes) {
 
 TEST_P(Agreement, MoreTensorsThanOneBatchHolds) {
   std::vector<Shape> shapes;
+  // NOLINTNEXTLINE(performance-inefficient-vector-operation)
   for (int i = 0; i < cuda::Batch::kCapacity + 3; ++i) shapes.push_back({{i == 70 ? 8200 : 1 + i % 9}});
   expect_agreement({kMomentum.options(), shapes}, Match::kExact, 1);
   EXPECT_EQ(emulator_.launches.front().tensors, cuda::Batch::kCapacity);

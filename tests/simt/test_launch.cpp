@@ -39,7 +39,7 @@ class Phantoms {
   }
 
   void* reserve(std::size_t bytes) {
-    if (!mapped_) return reinterpret_cast<void*>(next_address_ += 4096);
+    if (!mapped_) return reinterpret_cast<void*>(next_address_ += 4096);  // NOLINT(performance-no-int-to-ptr)
     void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (address == MAP_FAILED) throw std::bad_alloc();
     return mappings_.emplace_back(address, bytes).first;
@@ -151,6 +151,7 @@ TEST(Launch, SplitsAGridThatWouldOverflowUnitNumbers) {
   constexpr int64_t kElements = int64_t{1} << 40;
   Phantoms phantoms(Device::cuda(), false);
   std::vector<Parameter> parameters;
+  // NOLINTNEXTLINE(performance-inefficient-vector-operation)
   for (int i = 0; i < 5; ++i) parameters.push_back(phantoms.parameter(AdamOptions{}, {kElements}));
   phantoms.step(AdamOptions{}, parameters);
 

@@ -108,6 +108,7 @@ class Team {
     LEANSTEP_INLINE auto operator[](int slot) const {
       const T* const from = data_ + slot * kWidth;
       // An integer, because the address may lie beyond the buffer. A prefetch never faults.
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
       __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + lookahead_));
       return load(from);
     }

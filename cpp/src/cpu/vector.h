@@ -88,8 +88,8 @@ struct Floats {
   Raw<float> v;
 
   LEANSTEP_INLINE Floats(Raw<float> raw) : v(raw) {}  // NOLINT(google-explicit-constructor)
-  LEANSTEP_INLINE Floats(float x)
-      : v(Raw<float>(Ints(leanstep::as_bits(x)).v)) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  LEANSTEP_INLINE Floats(float x) : v(Raw<float>(Ints(leanstep::as_bits(x)).v)) {}
 
   friend LEANSTEP_INLINE Floats operator+(Floats a, Floats b) { return a.v + b.v; }
   friend LEANSTEP_INLINE Floats operator-(Floats a, Floats b) { return a.v - b.v; }

@@ -85,7 +85,7 @@ Dims Entry::read_state(const Layout& layout, const Parameter& parameter, Device 
     const Label label{"the state ", slot.name, slot.suffix};
     require(*tensor, label, slot.dtype, slot.shape, device, kStateRemedy);
     if (slot.follows_weight() && !order) order = layout.strides_like(*tensor);
-    require_strides(*tensor, label, slot.follows_weight() ? *order : Dims{}, kStateRemedy);
+    require_strides(*tensor, label, slot.follows_weight() && order ? *order : Dims{}, kStateRemedy);
     void* const data = tensor++->data;
     switch (slot.role) {
       case Slot::Role::kStep: work.step = static_cast<int64_t*>(data); break;
