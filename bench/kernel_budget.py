@@ -10,7 +10,8 @@ from pathlib import Path
 import sass
 
 VALUES_PER_LANE = 8
-FORMATS = ("-", "fp32", "square8", "square16", "ratio8", "signed8", "signed16")  # leanstep::Format
+# In the order of leanstep::Format.
+FORMATS = ("-", "fp32", "square8", "square16", "ratio8", "signed8", "signed16", "square4", "ratio4", "signed4")
 STREAMING = ("Apply", "Measure", "Scan", "FactorTiles")
 
 # Instructions an element: (ordinary block, block with a stretched range). At 75, an A100 or H100 still issues them

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "kernels/work.h"
+#include "nibbles.h"
 
 namespace leanstep::cuda {
 
@@ -137,13 +138,12 @@ class Team {
     return word;
   }
 
- public:
   // A block's values, followed by zeros. They stay packed until they are used, so that construction does not wait for
   // its loads.
   template <class T>
-  class Reader {
+  class PlainReader {
    public:
-    LEANSTEP_INLINE Reader(Team& team, const T* data, const Block& block) {
+    LEANSTEP_INLINE PlainReader(Team& team, const T* data, const Block& block) {
       const int64_t start = block.start + team.lane_ * kRun;
       if (block.whole) {
         LEANSTEP_UNROLL
@@ -169,9 +169,9 @@ class Team {
   };
 
   template <class T>
-  class Writer {
+  class PlainWriter {
    public:
-    LEANSTEP_INLINE Writer(Team& /*team*/, T* data, const Block& /*block*/) : data_(data) {}
+    LEANSTEP_INLINE PlainWriter(Team& /*team*/, T* data, const Block& /*block*/) : data_(data) {}
     template <bool kMayBeNegative = true>
     LEANSTEP_INLINE void set(int slot, Lane<T> x) {
       values_[slot] = x;
@@ -204,6 +204,12 @@ class Team {
     T* data_;
     Lane<T> values_[kSlots];
   };
+
+ public:
+  template <class T>
+  using Reader = std::conditional_t<kCodeBits<T> == 4, NibbleReader<Team, kRun, T>, PlainReader<T>>;
+  template <class T>
+  using Writer = std::conditional_t<kCodeBits<T> == 4, NibbleWriter<Team, kRun, T>, PlainWriter<T>>;
 
   // One float for each value of a block.
   class Array {

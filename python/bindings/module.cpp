@@ -84,8 +84,7 @@ void bind_description(nb::module_& m) {
   m.def("require_cuda_device", [](int index) { require_device(Device::cuda(index)); });
   m.def("option_names", option_names);
   m.def("validate", [](const std::string& rule, const nb::list& values, const StorageTuple& storage) {
-    validate(to_options(rule, values));
-    validate(to_storage(storage));
+    validate(to_options(rule, values), to_storage(storage));
   });
   m.def(
       "describe_state",
@@ -157,8 +156,14 @@ void bind_formats(nb::module_& m) {
       .value("square16", Format::kSquare16)
       .value("ratio8", Format::kRatio8)
       .value("signed8", Format::kSigned8)
-      .value("signed16", Format::kSigned16);
+      .value("signed16", Format::kSigned16)
+      .value("square4", Format::kSquare4)
+      .value("ratio4", Format::kRatio4)
+      .value("signed4", Format::kSigned4);
   m.def("code_dtype", [](Format format) { return name_of(code_dtype(format)); });
+  m.def("code_shape", [](Format format, const std::vector<std::int64_t>& shape) {
+    return to_list(code_shape(format, Dims(shape.data(), shape.size())));
+  });
   m.def("header_shape", [](Format format, const std::vector<std::int64_t>& shape) {
     return to_list(header_shape(format, Dims(shape.data(), shape.size())));
   });

@@ -36,25 +36,49 @@ def format_of(code_dtype: torch.dtype, header_shape: Sequence[int]) -> str:
     return name
 
 
-def _float32_like(codes: Tensor) -> Tensor:
-    return torch.empty_strided(codes.shape, codes.stride(), dtype=torch.float32, device=codes.device)
+def code_shape(format: str, shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of the codes for values of ``shape``. It differs only for 4-bit codes, which lie two to a byte."""
+    return tuple(_native.code_shape(_FORMATS[format], [int(size) for size in shape]))
 
 
-def laid_out_like(values: Tensor, codes: Tensor) -> Tensor:
-    """``values`` as float32 with the strides of ``codes``, copied only if necessary."""
-    if values.shape != codes.shape or (values.dtype == torch.float32 and values.stride() == codes.stride()):
-        return values  # the library reports a wrong shape
-    return _float32_like(codes).copy_(values)
+def _strides_like(codes: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """For values of ``shape`` that lie in the order of ``codes``."""
+    if len(shape) != codes.ndim:
+        raise ValueError(f"codes of the shape {tuple(codes.shape)} cannot hold values of the shape {tuple(shape)}")
+    strides, stride = [1] * codes.ndim, 1
+    for dim in sorted(range(codes.ndim), key=lambda dim: (dim == 0, codes.stride(dim), -dim)):
+        strides[dim], stride = stride, stride * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def _new_values(
+    codes: Tensor, header: Tensor, second_moment: Tensor | None, shape: Sequence[int] | None = None
+) -> Tensor:
+    if shape is None:
+        if format_of(codes.dtype, header.shape).endswith("4"):
+            raise ValueError("4-bit codes do not show the shape of their values. Pass it as shape")
+        shape = codes.shape
+    return torch.empty_strided(shape, _strides_like(codes, shape), dtype=torch.float32, device=codes.device)
+
+
+def _laid_out_like(values: Tensor, codes: Tensor) -> Tensor:
+    """``values`` as float32 in the order of ``codes``, copied only if necessary. The library reports a wrong shape."""
+    if values.ndim != codes.ndim:
+        return values
+    strides = _strides_like(codes, values.shape)
+    if values.dtype == torch.float32 and values.stride() == strides:
+        return values
+    return torch.empty_strided(values.shape, strides, dtype=torch.float32, device=codes.device).copy_(values)
 
 
 def encode_into(
     codes: Tensor, header: Tensor, values: Tensor, second_moment: Tensor | None, seed: int | None = None, step: int = 0
 ) -> None:
     """Quantizes into existing tensors, whose dtype, shape and strides give the format. Values must be finite."""
-    second = None if second_moment is None else laid_out_like(second_moment, codes)
+    second = None if second_moment is None else _laid_out_like(second_moment, codes)
     format = _FORMATS[format_of(codes.dtype, header.shape)]
     _native.quantize(
-        format, laid_out_like(values, codes), codes, header, second, seed, step, execution_on(codes.device)
+        format, _laid_out_like(values, codes), codes, header, second, seed, step, execution_on(codes.device)
     )
 
 
@@ -62,7 +86,8 @@ def _new_codes(values: Tensor, format: str, *_: Any) -> tuple[Tensor, Tensor]:
     if format not in _FORMATS:
         raise ValueError(f"there is no format {format!r}: choose from {', '.join(_FORMATS)}")
     header_shape = _native.header_shape(_FORMATS[format], [int(size) for size in values.shape])
-    return values.new_empty(values.shape, dtype=_code_dtype(format)), values.new_empty(header_shape, dtype=torch.int32)
+    codes = values.new_empty(code_shape(format, values.shape), dtype=_code_dtype(format))
+    return codes, values.new_empty(header_shape, dtype=torch.int32)
 
 
 def _quantize(
@@ -73,9 +98,11 @@ def _quantize(
     return codes, header
 
 
-def _dequantize(codes: Tensor, header: Tensor, second_moment: Tensor | None) -> Tensor:
-    values = _float32_like(codes)
-    second = None if second_moment is None else laid_out_like(second_moment, codes)
+def _dequantize(
+    codes: Tensor, header: Tensor, second_moment: Tensor | None, shape: Sequence[int] | None = None
+) -> Tensor:
+    values = _new_values(codes, header, second_moment, shape)
+    second = None if second_moment is None else _laid_out_like(second_moment, codes)
     format = _FORMATS[format_of(codes.dtype, header.shape)]
     _native.dequantize(format, values, codes, header, second, execution_on(codes.device))
     return values
@@ -86,9 +113,11 @@ torch.library.define(
 )
 torch.library.impl("leanstep::quantize", "default", _quantize)
 torch.library.register_fake("leanstep::quantize", _new_codes)
-torch.library.define("leanstep::dequantize", "(Tensor codes, Tensor header, Tensor? second_moment) -> Tensor")
+torch.library.define(
+    "leanstep::dequantize", "(Tensor codes, Tensor header, Tensor? second_moment, int[]? shape=None) -> Tensor"
+)
 torch.library.impl("leanstep::dequantize", "default", _dequantize)
-torch.library.register_fake("leanstep::dequantize", lambda codes, header, second_moment: _float32_like(codes))
+torch.library.register_fake("leanstep::dequantize", _new_values)
 
 
 def _as_tensor(array: object, name: str) -> Tensor:
@@ -138,7 +167,7 @@ def quantize(
         values: a finite tensor or NumPy array. Checking that it is finite waits for a GPU.
         format: ``"signed"`` for any values, ``"square"`` for a second moment, or ``"ratio"`` for a first moment that
             is stored relative to ``second_moment`` (and becomes zero where that is zero).
-        bits: 8, or 16 for ``"signed"`` and ``"square"``.
+        bits: 4 or 8, or 16 for ``"signed"`` and ``"square"``.
         seed: None rounds to nearest. An integer rounds without bias, with the noise that an optimizer uses at ``step``.
     """
     name = f"{format}{bits}"
@@ -152,7 +181,13 @@ def quantize(
     return _like(codes, values), _like(header, values)
 
 
-def dequantize(codes: Array, header: Array, *, second_moment: Array | None = None) -> Array:
-    """The float32 values of what :func:`quantize` returned, or of a moment in an optimizer's state."""
+def dequantize(
+    codes: Array, header: Array, *, second_moment: Array | None = None, shape: Sequence[int] | None = None
+) -> Array:
+    """The float32 values of what :func:`quantize` returned, or of a moment in an optimizer's state.
+
+    4-bit codes lie two to a byte, and need the ``shape`` of the values.
+    """
     second = None if second_moment is None else _as_moment(second_moment, "second_moment", signed=False)
-    return _like(torch.ops.leanstep.dequantize(_as_tensor(codes, "codes"), _as_tensor(header, "header"), second), codes)
+    values = torch.ops.leanstep.dequantize(_as_tensor(codes, "codes"), _as_tensor(header, "header"), second, shape)
+    return _like(values, codes)

@@ -1,4 +1,6 @@
 // The owning optimizer: groups, changes between steps, and what it refuses.
+#include <sstream>
+
 #include "checks.h"
 
 namespace leanstep::test {
@@ -75,6 +77,27 @@ TEST(Owning, AChangeOfStorageKeepsTheMoments) {
     changed.run(5);
     EXPECT_LT(relative_error(changed.model.weights[0], steady.model.weights[0], Model().weights[0]), 0.03) << each.name;
   }
+}
+
+TEST(Owning, FourBitStateIsConvertedSavedAndLoaded) {
+  Training steady(adamw(), {32});
+  Training changed(adamw(), {4, 0});
+  for (const int bits : {8, 4, 32, 4}) {
+    steady.run(5);
+    changed.run(5);
+    changed.optimizer.set_storage(0, {bits, 0});
+  }
+  EXPECT_LT(relative_error(changed.model.weights[0], steady.model.weights[0], Model().weights[0]), 0.25);
+  EXPECT_EQ(Training(adamw(), {4}, {}, Model({{64, 256}})).optimizer.state_bytes(), 8U + 64 * (256 + 16));
+
+  std::stringstream saved;
+  std::stringstream saved_again;
+  changed.optimizer.save(saved);
+  Training resumed(adamw(), {4, 0});
+  resumed.optimizer.load(saved);
+  resumed.optimizer.save(saved_again);
+  EXPECT_TRUE(saved.str() == saved_again.str());
+  EXPECT_ERROR(InvalidArgument, "state_bits=4 is for", Training(LambOptions{}, {4}));
 }
 
 TEST(Owning, OptionsThatNeedWiderFormatsConvertTheState) {

@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR
 
 import leanstep
-from support.cases import BY_ID, every_case, over
+from support.cases import BY_ID, every_case_and_four_bits, over
 from support.runs import assert_identical, make_params, noise, params_of, run, set_grads, snapshot
 
 BACKEND = os.environ.get("LEANSTEP_TEST_BACKEND", "aot_eager")
@@ -88,7 +88,7 @@ def one_cycle(opt):
     return OneCycleLR(opt, peaks, total_steps=STEPS + 1, cycle_momentum=cycles)
 
 
-@every_case
+@every_case_and_four_bits
 def test_every_optimizer_follows_a_scheduler_in_two_compilations(case, device):
     twins = Twins(lambda: case.build(make_params(device=device)), one_cycle).run(STEPS)
     assert 1 <= twins.compilations <= 2

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.cases import BY_ID, dtype_id, every_case
+from support.cases import BY_ID, FOUR_BIT, dtype_id, every_case, over
 
 BUILD = os.environ.get("LEANSTEP_BUILD_DIR")
 pytestmark = pytest.mark.skipif(not BUILD, reason="LEANSTEP_BUILD_DIR is not set")
@@ -135,6 +135,11 @@ class TestSameBits:
     )
     def test_weights_and_state(self, case, dtype, settings, tmp_path):
         compare(case, tmp_path, dtype, **settings)
+
+    @over(FOUR_BIT)
+    def test_with_four_bits_and_on_the_way_there(self, case, tmp_path):
+        changes = {3: {"state_bits": 8}, 5: {"state_bits": 4}}
+        compare(case, tmp_path, torch.bfloat16, lambda group, step: group.update(changes.get(step, {})))
 
     def test_when_the_layout_changes_between_steps(self, tmp_path):
         changes = {

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import leanstep
-from support.cases import every_case
+from support.cases import every_case_and_four_bits
 from support.runs import make_params, run
 from support.shapes import ROBERTA_BASE
 
@@ -18,25 +18,27 @@ def held_bytes(opt):
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
-def test_adamw_holds_at_most_208_bytes_a_parameter_on_roberta_base(device, report):
+@pytest.mark.parametrize(("state_bits", "limit"), [(8, 2.08), (4, 1.15)])
+def test_adamws_bytes_a_parameter_on_roberta_base(state_bits, limit, device, report):
     params = [torch.zeros(shape, device=device) for shape in ROBERTA_BASE]
     ones = torch.ones(max(p.numel() for p in params), device=device)
     for p in params:
         p.grad = ones[: p.numel()].view(p.shape)
-    opt = leanstep.AdamW(params)
+    opt = leanstep.AdamW(params, state_bits=state_bits)
     opt.step()
     count = sum(p.numel() for p in params)
     report("bytes a parameter", f"{opt.state_bytes() / count:.4f}")
     assert count == 124_645_632
     assert opt.state_bytes() == pytest.approx(held_bytes(opt), rel=1e-4)
-    assert 2 < opt.state_bytes() / count <= 2.08
+    assert state_bits / 4 < opt.state_bytes() / count <= limit
 
 
-@every_case
+@every_case_and_four_bits
 def test_state_bytes_counts_what_is_held(case, device):
     opt = case.build(make_params([(512, 1024)], device))
     assert run(opt, 1).state_bytes() == pytest.approx(held_bytes(opt), abs=256)
-    assert case.state_bytes <= opt.state_bytes() / (512 * 1024) <= 1.05 * case.state_bytes + 0.02
+    eight_bit_bytes = case.state_bytes * 8 / case.storage.get("state_bits", 8)  # headers are as large as they are there
+    assert 0 <= opt.state_bytes() / (512 * 1024) - case.state_bytes <= 0.05 * eight_bit_bytes + 0.02
 
 
 def resident(field):
@@ -72,7 +74,7 @@ def test_the_measurement_sees_a_temporary(large, device):
     assert peak_growth(torch.optim.AdamW([large]).step, device) > 2.9 * large.nbytes
 
 
-@every_case
+@every_case_and_four_bits
 def test_no_temporary_the_size_of_a_parameter(case, large, device):
     run(case.build(make_params(device=device, dtype=large.dtype), max_grad_norm=1.0), 1)  # pages the code in
     opt = case.build([large], max_grad_norm=1.0)

@@ -9,7 +9,7 @@ from support.cases import every_case, over
 from support.runs import assert_identical, make_params, noise, params_of, run, set_grads, snapshot
 
 STEP = torch.ops.leanstep.step.default
-FORMATS = ["signed8", "signed16", "square8", "square16", "ratio8"]
+FORMATS = ["signed8", "signed16", "square8", "square16", "ratio8", "signed4", "square4", "ratio4"]
 SHAPES = ((16, 300), (5,))
 
 
@@ -70,10 +70,10 @@ def test_step_needs_no_optimizer(device):
 @pytest.mark.parametrize(("shape", "seed"), [((3, 300), None), ((700,), 5)])
 def test_quantize_and_dequantize(device, format, shape, seed):
     values = noise(shape, 0).to(device)
-    second = values.square() + 1 if format == "ratio8" else None
+    second = values.square() + 1 if format.startswith("ratio") else None
     arguments = (values.square() if format.startswith("square") else values, format, second, seed, 0)
     opcheck(torch.ops.leanstep.quantize.default, arguments)
-    opcheck(torch.ops.leanstep.dequantize.default, (*torch.ops.leanstep.quantize(*arguments), second))
+    opcheck(torch.ops.leanstep.dequantize.default, (*torch.ops.leanstep.quantize(*arguments), second, list(shape)))
 
 
 def test_quantize_and_dequantize_with_other_strides(device):

@@ -1,12 +1,13 @@
 """One suite of properties for every optimizer × state format × weight dtype × device, on generated parameters."""
 
 import copy
+import itertools
 from dataclasses import dataclass
 
 import pytest
 import torch
 
-from support.cases import every_case, every_state_format, every_weight_dtype
+from support.cases import CASES, FOUR_BIT, STATE_BITS, every_weight_dtype
 from support.runs import assert_follows, assert_identical, clone_params, noise, params_of, set_grads, snapshot
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -51,8 +52,10 @@ def take_steps(opt, specs, steps, scale):
         assert_identical([p.grad for p in params], given, "gradients")
 
 
-@every_case
-@every_state_format
+FORMATS = [*itertools.product(CASES, STATE_BITS), *itertools.product(FOUR_BIT, [4])]
+
+
+@pytest.mark.parametrize(("case", "state_bits"), FORMATS, ids=lambda value: getattr(value, "id", None))
 @every_weight_dtype
 def test_properties(case, state_bits, dtype, device):
     """The run follows float64, writes nothing but the weights, counts its steps, and resumes bit for bit."""

@@ -55,7 +55,7 @@ const Case kCases[] = {
 
 Snapshot convert_there_and_back(Device device, Format format, const Dims& shape, const std::optional<Noise>& dither) {
   const auto count = static_cast<std::size_t>(shape.product());
-  const bool square = format == Format::kSquare8 || format == Format::kSquare16;
+  const bool square = is_square(format);
   std::vector<float> numbers(count);
   std::vector<float> squares(count);
   for (std::size_t i = 0; i < count; ++i) {
@@ -66,15 +66,15 @@ Snapshot convert_there_and_back(Device device, Format format, const Dims& shape,
   Buffer second(device, 4 * count);
   values.write(square ? squares.data() : numbers.data());
   second.write(squares.data());
-  const Buffer codes(device, count * size_of(code_dtype(format)));
+  const Buffer codes(device, code_shape(format, shape).product() * size_of(code_dtype(format)));
   const Buffer header(device, 4 * header_shape(format, shape).product());
   const Buffer decoded(device, 4 * count);
 
   const Quantized stored{format,
-                         {codes.data(), code_dtype(format), shape, device},
+                         {codes.data(), code_dtype(format), code_shape(format, shape), device},
                          {header.data(), DType::kInt32, header_shape(format, shape), device}};
   std::optional<Tensor> second_moment;
-  if (format == Format::kRatio8) second_moment = Tensor{second.data(), kF32, shape, device};
+  if (is_ratio(format)) second_moment = Tensor{second.data(), kF32, shape, device};
   quantize({values.data(), kF32, shape, device}, stored, second_moment, dither);
   dequantize(stored, {decoded.data(), kF32, shape, device}, second_moment);
   return {{"codes", code_dtype(format), codes.read()},
@@ -83,8 +83,7 @@ Snapshot convert_there_and_back(Device device, Format format, const Dims& shape,
 }
 
 void expect_conversions_agree() {
-  for (const Format format :
-       {Format::kSquare8, Format::kSquare16, Format::kRatio8, Format::kSigned8, Format::kSigned16}) {
+  for (const Format format : kQuantizedFormats) {
     SCOPED_TRACE("format " + std::to_string(static_cast<int>(format)));
     for (const Dims& shape : {Dims{3, 264}, Dims{2, 259}, Dims{2307}, Dims{0}}) {
       for (const auto& dither : {std::optional<Noise>{}, std::optional{Noise{1, 2, 70}}}) {
@@ -125,6 +124,10 @@ TEST_P(Agreement, EveryKernel) {
       expect_agreement({one.options(), shapes, {bits, 0, 0}}, one.match());
     }
   }
+  for (const Case& one : {kAdamW, kMomentum, Case{"lion"}}) {
+    SCOPED_TRACE(one.name() + " with state_bits 4");
+    expect_agreement({one.options(), shapes, {4, 0, 0}}, Match::kExact);
+  }
   Scenario scanned_and_copied{kAdamW.options(), {{{300}, kF32, View::kGapped}, {{300}, kF16, View::kGapped}}};
   scanned_and_copied.skip_step_on_nonfinite = true;
   expect_agreement(scanned_and_copied, Match::kRounding);
@@ -160,6 +163,22 @@ TEST_P(Agreement, RaggedUnalignedAndEmptyTensors) {
       SCOPED_TRACE(one.name() + name_of(dtype));
       expect_agreement({one.options(), shapes}, one.match(), 2);
     }
+  }
+}
+
+TEST_P(Agreement, FourBitCodesOfAnyShape) {
+  // Rows of odd length, and rows whose codes are padded by an aligned and by an unaligned amount.
+  for (const DType dtype : {kF32, kBF16}) {
+    std::vector<Shape> shapes = {{{3, 5, 31}, dtype, View::kTransposed}, {{513}, dtype, View::kUnaligned}};
+    for (const Dims& dims : {Dims{0}, Dims{}, Dims{2}, Dims{255}, Dims{10, 257}, Dims{3, 260}, Dims{3, 33, 8},
+                             Dims{3, 67, 4}, Dims{41, 7}, Dims{2305}}) {
+      shapes.push_back({dims, dtype});
+    }
+    Scenario scenario{kAdamW.options(), shapes, {4, 0, 0}};
+    scenario.gradient = [](int step, int64_t index) {
+      return index % 300 == 7 ? (step == 2 ? 1e8F : 0) : ordinary_gradient(step, index);
+    };
+    expect_agreement(scenario, Match::kExact, 3);
   }
 }
 

@@ -1,7 +1,7 @@
 """The one list of optimizers that the tests run: a case for each rule and each set of moments that it can hold."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -14,13 +14,14 @@ class Case:
     id: str
     optimizer: str  # the class's name, in leanstep and in the reference
     options: dict  # suited to weights near 0.1 and gradients near 0.01; weight decay is on
-    state_bytes: int  # bytes of codes a parameter with state_bits=8, headers and Adafactor's factors aside
+    state_bytes: float  # bytes of codes a parameter when quantized, headers and Adafactor's factors aside
     elementwise: bool = True  # no element's step depends on another's gradient or weight
+    storage: dict = field(default_factory=dict)  # options that the reference has no use for
 
     def build(self, params, **overrides):
         # Imported late, so that the reference can be tested without a build.
         cls = getattr(importlib.import_module("leanstep"), self.optimizer)
-        return cls(params, **{**self.options, **overrides})
+        return cls(params, **{**self.options, **self.storage, **overrides})
 
     def build_reference(self, params, **overrides):
         return getattr(reference, self.optimizer)(params, **{**self.options, **overrides})
@@ -50,7 +51,12 @@ CASES = (
     Case("adafactor", "Adafactor", _ADAPTIVE, 0, elementwise=False),
     Case("adafactor-momentum", "Adafactor", {**_ADAPTIVE, "beta1": 0.9}, 1, elementwise=False),
 )
-BY_ID = {case.id: case for case in CASES}
+FOUR_BIT = tuple(
+    replace(case, id=f"{case.id}-4bit", state_bytes=case.state_bytes / 2, storage={"state_bits": 4})
+    for case in CASES
+    if case.id in ("adamw", "sgd-momentum", "lion")
+)
+BY_ID = {case.id: case for case in (*CASES, *FOUR_BIT)}
 STATE_BITS = (32, 8)
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -66,5 +72,6 @@ def dtype_id(dtype):
 
 
 every_case = over(CASES)
+every_case_and_four_bits = over((*CASES, *FOUR_BIT))
 every_state_format = pytest.mark.parametrize("state_bits", STATE_BITS)
 every_weight_dtype = pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=dtype_id)

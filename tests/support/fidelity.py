@@ -92,7 +92,7 @@ def _add(totals, *terms):
 
 
 def measure_case(case, gradients, device, options=None, **how):
-    """`measure` for one case with 8-bit state, lr 1 and no decay. A lone stream of gradients is named "weight"."""
+    """`measure` for one case with quantized state, lr 1 and no decay. A lone stream of gradients is named "weight"."""
     options = {"lr": 1.0, "weight_decay": 0.0, **(options or {})}
     return measure(
         gradients if isinstance(gradients, dict) else {"weight": gradients},

@@ -76,7 +76,8 @@ def relative_error(actual, expected, origin=0.0):
 def assert_follows(case, params, exact, start, steps, state_bits):
     """After a short run from `start`, the weights are the reference's (`exact`), up to their formats' noise."""
     # One flipped sign in a hundred moves Lion by a fifth of the way. A wrong layout or a lost block is far above both.
-    share = 1e-5 if state_bits == 32 else 0.25 if case.optimizer == "Lion" else 0.05
+    lion = case.optimizer == "Lion"
+    share = {32: 1e-5, 8: 0.25 if lion else 0.05, 4: 0.6 if lion else 0.25}[state_bits]
     for i, (p, q, first) in enumerate(zip(params, exact, start, strict=True)):
         ulp = torch.finfo(p.dtype).eps
         p, q, first = (x.detach().cpu().double() for x in (p, q, first))

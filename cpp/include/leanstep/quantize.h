@@ -17,10 +17,15 @@ enum class Format : std::uint8_t {
   kRatio8,  // a first moment, relative to the root of a second
   kSigned8,
   kSigned16,
+  kSquare4,
+  kRatio4,
+  kSigned4,
 };
 
-// For the quantized formats: codes have the shape of the values, and headers are row-major int32.
+// For the quantized formats, given the shape of the values. Codes have that shape too, except that 4-bit ones lie two
+// to a byte, and have one dimension halved. Headers are row-major int32.
 DType code_dtype(Format format);
+Dims code_shape(Format format, const Dims& shape);
 Dims header_shape(Format format, const Dims& shape);
 
 struct Quantized {
@@ -36,7 +41,7 @@ struct Noise {
   std::int64_t step = 0;
 };
 
-// `values` and `second_moment` (kRatio8 only) are finite float32. They and the codes lie in memory without gaps, in
+// `values` and `second_moment` (for a ratio only) are finite float32. They and the codes lie in memory without gaps, in
 // one order, with dimension 0 outermost. Without `noise`, values round to nearest.
 void quantize(const Tensor& values, const Quantized& out, const std::optional<Tensor>& second_moment = std::nullopt,
               const std::optional<Noise>& noise = std::nullopt, const Execution& execution = {});

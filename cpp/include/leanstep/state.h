@@ -13,13 +13,15 @@ namespace leanstep {
 
 // How much memory to spend.
 struct Storage {
-  int state_bits = 8;                      // 8 or 32
+  int state_bits = 8;                      // 4 (Adam, Lion and SGD), 8 or 32
   std::int64_t min_quantized_size = 4096;  // smaller tensors keep fp32 state
   int master_bits = 0;                     // 16-bit weights: 0 rounds without bias, 24 or 32 keep a residual
 };
 
 // Throws InvalidArgument, naming the field.
 void validate(const Storage& storage);
+// The same for each of the two, and if the optimizer does not offer this storage.
+void validate(const Options& options, const Storage& storage);
 
 // Marks a tensor as rows [first_row, first_row + its own rows) of one that has `total_rows` in dimension 0.
 struct Shard {

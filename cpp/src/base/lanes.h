@@ -78,6 +78,12 @@ LEANSTEP_INLINE float divide(float a, float b) { return a / b; }
 LEANSTEP_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
 #endif
 
+// `with_sign` for a `size` whose sign bit is clear.
+template <class Floats>
+LEANSTEP_INLINE Floats signed_like(Floats size, Floats sign) {
+  return as_float(as_bits(size) | (as_bits(sign) & INT32_MIN));
+}
+
 // `largest` is not negative.
 template <class Floats>
 LEANSTEP_INLINE Floats greater_magnitude(Floats x, Floats largest) {

@@ -12,6 +12,12 @@ LEANSTEP_INLINE To load_raw(const void* from) {
   return to;
 }
 
+// The address may lie beyond the buffer, so it is computed as an integer. A prefetch never faults.
+LEANSTEP_INLINE void prefetch(const void* from, std::uintptr_t bytes_on) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_on));
+}
+
 LEANSTEP_INLINE Floats load(const float* from) { return load_raw<Raw<float>>(from); }
 LEANSTEP_INLINE Ints load(const int32_t* from) { return load_raw<Raw<int32_t>>(from); }
 template <bool kMayBeNegative = true>

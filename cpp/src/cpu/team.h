@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cpu/memory.h"
+#include "cpu/nibbles.h"
 #include "kernels/work.h"
 
 namespace leanstep::LEANSTEP_ISA {
@@ -107,9 +108,7 @@ class Team {
 
     LEANSTEP_INLINE auto operator[](int slot) const {
       const T* const from = data_ + slot * kWidth;
-      // An integer, because the address may lie beyond the buffer. A prefetch never faults.
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + lookahead_));
+      prefetch(from, lookahead_);
       return load(from);
     }
 
@@ -138,6 +137,54 @@ class Team {
    private:
     T* target_;
     T* data_;
+  };
+
+  template <bool kIsSigned>
+  class Reader<Nibbles<kIsSigned>> {
+   public:
+    using Code = Nibbles<kIsSigned>;
+
+    LEANSTEP_INLINE Reader(Team& team, const Code* data, const Block& block)
+        : codes_(team.take<typename Code::Byte>()) {
+      const Code* pairs = data + block.nibble_start / 2;
+      prefetch(pairs, kBlockSize);
+      prefetch(pairs, kBlockSize + 64);
+      if (__builtin_expect(block.count % 32 != 0, 0)) {
+        copy_and_pad(codes_ + kBlockSize, pairs, (block.count + 1) / 2, 16);
+        pairs = reinterpret_cast<const Code*>(codes_ + kBlockSize);
+      }
+      unpack_nibbles(codes_, pairs, block.count);
+    }
+
+    LEANSTEP_INLINE Ints operator[](int slot) const { return load(codes_ + slot * kWidth); }
+
+   private:
+    typename Code::Byte* codes_;  // with room for as many floats
+  };
+
+  template <bool kIsSigned>
+  class Writer<Nibbles<kIsSigned>> {
+   public:
+    using Code = Nibbles<kIsSigned>;
+
+    LEANSTEP_INLINE Writer(Team& team, Code* data, const Block& block)
+        : target_(data + block.nibble_start / 2), codes_(team.take<typename Code::Byte>()) {}
+
+    template <bool kMayBeNegative = true>
+    LEANSTEP_INLINE void set(int slot, Ints x) {
+      store<kMayBeNegative>(codes_ + slot * kWidth, x);
+    }
+
+    LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {
+      const bool ragged = block.count % 32 != 0;
+      if (__builtin_expect(ragged, 0)) memset(codes_ + block.count, 0, 32);
+      pack_nibbles(ragged ? reinterpret_cast<Code*>(codes_) : target_, codes_, block.count);
+      if (__builtin_expect(ragged, 0)) copy_and_pad(target_, codes_, (block.count + 1) / 2, 1);
+    }
+
+   private:
+    Code* target_;
+    typename Code::Byte* codes_;
   };
 
   // One float for each value of a block.

@@ -39,7 +39,8 @@ void note_alignment(Work& work) {
     addresses |= reinterpret_cast<std::uintptr_t>(buffer);
   }
   // A lane loads at most 8 values, and at most 16 bytes, at a time.
-  work.aligned = addresses % 16 == 0 && (work.row_length == work.elements || work.row_length % 8 == 0);
+  const bool rows_aligned = work.row_length % 8 == 0 && work.spare_nibbles % 8 == 0;
+  work.aligned = addresses % 16 == 0 && (work.row_length == work.elements || rows_aligned);
 }
 
 }  // namespace leanstep

@@ -54,6 +54,7 @@ Entry::Entry(const Needs& needs, const Storage& storage, const Parameter& parame
     work.unsharded_start = parameter.shard->first_row * (work.unsharded_elements / parameter.shard->total_rows);
   }
   formats = layout.formats;
+  if (has_nibbles(formats[0])) work.spare_nibbles = spare_nibbles(weight.shape);
 
   const Dims order = read_state(layout, parameter, device);
   if (layout.factored) find_matrices(layout, parameter);
@@ -79,13 +80,14 @@ Dims Entry::read_state(const Layout& layout, const Parameter& parameter, Device 
                           std::to_string(layout.size()) + " (" + names + "). " + kStateRemedy);
   }
   MomentBuffers* const moments[] = {&work.first, &work.second, &work.third};
-  std::optional<Dims> order;
+  const Tensor* leader = nullptr;  // the first tensor that follows the weight's order
   const Tensor* tensor = parameter.state.data();
   for (const Slot& slot : layout) {
     const Label label{"the state ", slot.name, slot.suffix};
     require(*tensor, label, slot.dtype, slot.shape, device, kStateRemedy);
-    if (slot.follows_weight() && !order) order = layout.strides_like(*tensor);
-    require_strides(*tensor, label, slot.follows_weight() && order ? *order : Dims{}, kStateRemedy);
+    if (slot.follows_weight() && leader == nullptr) leader = tensor;
+    require_strides(*tensor, label, slot.follows_weight() ? layout.strides_like(*leader, slot.shape) : Dims{},
+                    kStateRemedy);
     void* const data = tensor++->data;
     switch (slot.role) {
       case Slot::Role::kStep: work.step = static_cast<int64_t*>(data); break;
@@ -96,7 +98,7 @@ Dims Entry::read_state(const Layout& layout, const Parameter& parameter, Device 
       case Slot::Role::kResidual: work.residual = data; break;
     }
   }
-  return order ? *order : layout.strides_like(parameter.weight);
+  return layout.strides_like(leader != nullptr ? *leader : parameter.weight, parameter.weight.shape);
 }
 
 void Entry::find_matrices(const Layout& layout, const Parameter& parameter) {

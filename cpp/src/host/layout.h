@@ -18,7 +18,8 @@ struct Rows {
 };
 Rows block_rows(const Dims& shape);
 
-inline bool is_quantized(Format format) { return format != Format::kNone && format != Format::kFloat32; }
+// The places for 4-bit codes that each row of a tensor of this shape leaves unused.
+uint32_t spare_nibbles(const Dims& shape);
 
 // One state tensor.
 struct Slot {
@@ -44,8 +45,8 @@ class Layout {
   const Slot* end() const { return slots_.data() + size_; }
   std::size_t size() const { return size_; }
 
-  // The order in memory of everything that has the weight's shape, given one such tensor.
-  Dims strides_like(const Tensor& tensor) const;
+  // The strides of `shape`, for anything that follows the weight's order in memory, given one such tensor.
+  Dims strides_like(const Tensor& tensor, const Dims& shape) const;
 
   std::array<Format, 3> formats{};
   Rows rows{};

@@ -10,18 +10,19 @@ void convert(KernelKey::Kind kind, const Tensor& values, const Quantized& stored
              const std::optional<Tensor>& second_moment, const std::optional<Noise>& noise,
              const Execution& execution) {
   constexpr const char* kRemedy = "See the description of the formats";
-  const Dims& shape = stored.codes.shape;
+  const Dims& shape = has_nibbles(stored.format) ? values.shape : stored.codes.shape;
   const Device device = stored.codes.device;
   require_device(device);
-  if (second_moment.has_value() != (stored.format == Format::kRatio8)) {
+  if (second_moment.has_value() != is_ratio(stored.format)) {
     throw InvalidArgument("second_moment is needed for the ratio format, and for no other");
   }
   if (noise && noise->step < 0) throw InvalidArgument("step must be at least 0");
-  require(stored.codes, {"the tensor of codes"}, code_dtype(stored.format), shape, device, kRemedy);
+  require(stored.codes, {"the tensor of codes"}, code_dtype(stored.format), code_shape(stored.format, shape), device,
+          kRemedy);
   require(stored.header, {"the header"}, DType::kInt32, header_shape(stored.format, shape), device, kRemedy);
   require(values, {"the tensor of values"}, DType::kFloat32, shape, device, kRemedy);
-  const Dims order = packed_strides(stored.codes);
-  require_strides(stored.codes, {"the tensor of codes"}, order, kRemedy);
+  const Dims order = packed_strides(stored.codes, shape);
+  require_strides(stored.codes, {"the tensor of codes"}, packed_strides(stored.codes, stored.codes.shape), kRemedy);
   require_strides(stored.header, {"the header"}, {}, kRemedy);
   require_strides(values, {"the tensor of values"}, order, kRemedy);
 
@@ -32,6 +33,7 @@ void convert(KernelKey::Kind kind, const Tensor& values, const Quantized& stored
     work.grad = second_moment->data;
   }
   cut_into_blocks(work, block_rows(shape));
+  if (has_nibbles(stored.format)) work.spare_nibbles = spare_nibbles(shape);
   work.weight = values.data;
   work.first = {stored.codes.data, static_cast<int32_t*>(stored.header.data)};
   work.key = noise ? noise->key : 0;

@@ -76,8 +76,7 @@ struct Step::Plan {
 };
 
 Step::Step(const Options& options, const Storage& storage, const std::vector<Parameter>& parameters) {
-  validate(options);
-  validate(storage);
+  validate(options, storage);
   auto plan = std::make_unique<Plan>();
   plan->options = options;
   plan->rule = facts_of(options);

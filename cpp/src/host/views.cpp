@@ -53,8 +53,8 @@ std::string to_string(Device device) {
 
 Dims row_major_strides(const Dims& shape) { return strides_in_order(shape, memory_order({}, 0)); }
 
-Dims packed_strides(const Tensor& tensor) {
-  return strides_in_order(tensor.shape, memory_order(strides_of(tensor), 1));
+Dims packed_strides(const Tensor& tensor, const Dims& shape) {
+  return strides_in_order(shape, memory_order(strides_of(tensor), 1));
 }
 
 bool lies_as(const Tensor& tensor, const Dims& strides) {

@@ -11,8 +11,8 @@ std::string to_string(const Dims& dims);
 std::string to_string(Device device);
 
 Dims row_major_strides(const Dims& shape);
-// Strides without gaps that keep dimension 0 outermost and the other dimensions in the tensor's own order.
-Dims packed_strides(const Tensor& tensor);
+// Strides without gaps for `shape`, with dimension 0 outermost and the other dimensions in the tensor's order.
+Dims packed_strides(const Tensor& tensor, const Dims& shape);
 // Whether the tensor has these strides wherever they matter. Empty `strides` mean row-major.
 bool lies_as(const Tensor& tensor, const Dims& strides);
 // Whether the elements fill one stretch of memory, in any order.

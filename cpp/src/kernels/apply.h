@@ -28,7 +28,7 @@ class BlockStep {
         largest_weight_(Weights::largest(work)),
         in_(team, work, block),
         out_(team, work, block) {
-    if constexpr (Formats::kFirst == Format::kRatio8) c_.eps = RatioGrid::storable(c_.eps);
+    if constexpr (Formats::kHasRatio) c_.eps = storable_eps(c_.eps);
   }
 
   // Steps slots for as long as no guard could be needed, and returns the first that is left. The results are those of
@@ -94,7 +94,7 @@ class BlockStep {
   }
 
   LEANSTEP_INLINE void collect(int slot, Element<Floats>& e) {
-    if constexpr (Formats::kFirst == Format::kRatio8) e.first.value = divide(e.first.value, e.second.root + c_.eps);
+    if constexpr (Formats::kHasRatio) e.first.value = divide(e.first.value, e.second.root + c_.eps);
     out_.set(slot, e.weight);
     in_.first.collect(slot, e.first);
     in_.second.collect(slot, e.second);
@@ -122,7 +122,7 @@ struct Apply {
     if constexpr (Team::kSpeculatesWholeBlocks) {
       // The hot path is compiled for whole blocks alone. Anything else starts again, loading value by value.
       if (block.whole) {
-        const Block whole{block.index, block.start, kBlockSize, true};
+        const Block whole = block.known_whole();
         Stepper step(team, work, record, whole);
         if (step.step_unguarded(team, whole) != 0) {
           step.store(team, work, record, whole, noise);
@@ -131,7 +131,7 @@ struct Apply {
       }
       mark<Detour::kRare>();
     }
-    const Block any{block.index, block.start, block.count, false};
+    const Block any = block.maybe_ragged();
     Stepper step(team, work, record, any);
     const int left = Team::kSpeculatesWholeBlocks ? 0 : step.step_unguarded(team, any);
     const int32_t skipped = __builtin_expect(left < team.slots(any), 0) ? step.step_guarded(team, any, left) : 0;

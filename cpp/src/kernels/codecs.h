@@ -1,145 +1,13 @@
-// A codec holds one moment of one block. It loads the codes and then the header, decodes it a slot at a time, and
-// collects the new values. `fit` then chooses a grid for them, and returns the encoder that stores them.
+// The codec of each quantized format. kernels/codec.h says what one is.
 #pragma once
 
-#include "kernels/work.h"
-#include "maps/dither.h"
+#include "kernels/codec.h"
+#include "maps/levels.h"
 #include "maps/ratio.h"
 #include "maps/root.h"
 #include "maps/signed.h"
-#include "rules/rule.h"
 
 namespace leanstep {
-
-// What a rule can tell a codec about the values that matter.
-struct Hints {
-  int emphasis;  // see SignedGrid::around
-  float eps;     // what the rule adds to a root
-};
-
-// Methods with a kMayBend argument are cheaper when it is false, which is valid if bends() is.
-struct NoGrid {
-  static LEANSTEP_INLINE void load_header() {}
-  static LEANSTEP_INLINE bool bends() { return false; }
-};
-
-struct NoEncoder : NoGrid {
-  static constexpr bool kEncodes = false;
-  template <bool kMayBend, class Floats>
-  LEANSTEP_INLINE void encode(int /*slot*/, const Floats& /*offset*/) {}
-  template <class Team>
-  LEANSTEP_INLINE void store(Team& /*team*/, const Block& /*block*/) {}
-};
-
-template <class Team>
-class NoCodec : public NoGrid {
- public:
-  using Floats = typename Team::Floats;
-  LEANSTEP_INLINE NoCodec(Team& /*team*/, const MomentBuffers& /*buffers*/, const Block& /*block*/) {}
-  template <bool kMayBend = true>
-  LEANSTEP_INLINE Moment<Floats> decode(int /*slot*/) const {
-    return {};
-  }
-  LEANSTEP_INLINE void collect(int /*slot*/, const Moment<Floats>& /*moment*/) {}
-  LEANSTEP_INLINE NoEncoder fit(Team& /*team*/, const Block& /*block*/, const Hints& /*hints*/) { return {}; }
-};
-
-template <class Team>
-class Float32Codec : public NoGrid {
- public:
-  using Floats = typename Team::Floats;
-  LEANSTEP_INLINE Float32Codec(Team& team, const MomentBuffers& buffers, const Block& block)
-      : in_(team, static_cast<const float*>(buffers.values), block),
-        out_(team, static_cast<float*>(buffers.values), block) {}
-  template <bool kMayBend = true>
-  LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
-    return {in_[slot]};
-  }
-  LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) { out_.set(slot, moment.value); }
-  LEANSTEP_INLINE NoEncoder fit(Team& team, const Block& block, const Hints& /*hints*/) {
-    out_.flush(team, block);
-    return {};
-  }
-
- private:
-  typename Team::template Reader<float> in_;
-  typename Team::template Writer<float> out_;
-};
-
-template <class Team, class Code, class Grid>
-struct Encoder {
-  static constexpr bool kEncodes = true;
-
-  Grid grid;
-  float inverse_spacing;
-  Grid* header;
-  typename Team::Array values;
-  typename Team::template Writer<Code> out;
-
-  LEANSTEP_INLINE bool bends() const { return grid.bends(); }
-
-  // `offset` lies in (-0.5, 0.5).
-  template <bool kMayBend>
-  LEANSTEP_INLINE void encode(int slot, const typename Team::Floats& offset) {
-    const auto code = round_to_int(grid.template locate<kMayBend>(values[slot], inverse_spacing, offset));
-    out.template set<kMayBend || !std::is_same_v<Code, std::uint8_t>>(slot, code);  // only a zero lands below code 0
-  }
-
-  // Every lane has read the old header by now: fitting the grid took a reduction over values decoded with it.
-  LEANSTEP_INLINE void store(Team& team, const Block& block) {
-    out.flush(team, block);
-    if (team.rank() == 0) *header = grid;
-  }
-};
-
-// Stores a block's moments in one pass, with the same noise for each.
-template <class Team, class... Encoders>
-LEANSTEP_INLINE void encode(Team& team, const Block& block, const typename Team::Array& noise, Encoders&... encoders) {
-  if constexpr ((Encoders::kEncodes || ...)) {
-    if ((encoders.bends() || ...)) {
-      mark<Detour::kStretchedBlock>();
-      LEANSTEP_UNROLL
-      for (int slot = 0; slot < team.slots(block); ++slot) {
-        const auto offset = noise[slot];
-        (encoders.template encode<true>(slot, offset), ...);
-      }
-    } else {
-      LEANSTEP_UNROLL
-      for (int slot = 0; slot < team.slots(block); ++slot) {
-        const auto offset = noise[slot];
-        (encoders.template encode<false>(slot, offset), ...);
-      }
-    }
-    (encoders.store(team, block), ...);
-  }
-}
-
-// The part that the quantized codecs share.
-template <class Team, class Code, class Grid>
-class Codes {
- public:
-  LEANSTEP_INLINE void load_header() { grid_ = *header_; }
-  LEANSTEP_INLINE bool bends() const { return grid_.bends(); }
-
- protected:
-  static_assert(sizeof(Grid) == Grid::kHeaderWords * sizeof(int32_t));
-
-  LEANSTEP_INLINE Codes(Team& team, const MomentBuffers& buffers, const Block& block)
-      : codes_(static_cast<Code*>(buffers.values)),
-        header_(reinterpret_cast<Grid*>(buffers.header) + block.index),
-        in_(team, codes_, block),
-        pending_(team) {}
-
-  LEANSTEP_INLINE Encoder<Team, Code, Grid> encoder(Team& team, const Block& block, const Grid& grid) const {
-    return {grid, grid.inverse_spacing(), header_, pending_, {team, codes_, block}};
-  }
-
-  Code* codes_;
-  Grid* header_;
-  typename Team::template Reader<Code> in_;
-  Grid grid_{};
-  typename Team::Array pending_;
-};
 
 // Stores a moment's `root`.
 template <class Team, class Code>
@@ -202,13 +70,14 @@ class SquareCodec : public Codes<Team, Code, RootGrid<Code>> {
 };
 
 // Stores a moment's `value`, which the caller has divided by the second moment's root plus eps.
-template <class Team>
-class RatioCodec : public Codes<Team, std::int8_t, RatioGrid> {
+template <class Team, class Code>
+class RatioCodec : public Codes<Team, Code, RatioGrid<Code>> {
  public:
   using Floats = typename Team::Floats;
+  using Grid = RatioGrid<Code>;
 
   LEANSTEP_INLINE RatioCodec(Team& team, const MomentBuffers& buffers, const Block& block)
-      : Codes<Team, std::int8_t, RatioGrid>(team, buffers, block) {}
+      : Codes<Team, Code, Grid>(team, buffers, block) {}
 
   template <bool kMayBend = true>
   LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
@@ -223,8 +92,8 @@ class RatioCodec : public Codes<Team, std::int8_t, RatioGrid> {
   // The first moment that a decoded value stands for.
   LEANSTEP_INLINE Floats scale(Floats ratio, Floats root) const { return ratio * (root + this->grid_.eps()); }
 
-  LEANSTEP_INLINE Encoder<Team, std::int8_t, RatioGrid> fit(Team& team, const Block& block, const Hints& hints) {
-    return this->encoder(team, block, RatioGrid::up_to(as_float(team.max(as_bits(largest_))), hints.eps));
+  LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, const Hints& hints) {
+    return this->encoder(team, block, Grid::up_to(as_float(team.max(as_bits(largest_))), hints.eps));
   }
 
  private:
@@ -247,17 +116,25 @@ class SignedCodec : public Codes<Team, Code, SignedGrid<Code>> {
   }
 
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
-    const Floats size = lesser(magnitude(moment.value), Grid::kLargestValue);
-    this->pending_.set(slot, with_sign(size, moment.value));
-    largest_ = greater(largest_, as_bits(size));
-    const Ints top_bits = as_bits(size) >> 20;
-    packed_ = packed_ + top_bits + (lesser(top_bits, 1) << 20);
+    this->pending_.set(slot, moment.value);
+    const Ints size = as_bits(magnitude(moment.value));
+    largest_ = greater(largest_, size);
+    packed_ = packed_ + (size >> 20) + lesser(size, 1 << 20);  // no float here lies between 0 and 2^20 in its bits
   }
 
   LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, const Hints& hints) {
+    int32_t largest = team.max(largest_);
+    if (__builtin_expect(largest > as_bits(Grid::kLargestValue), 0)) {
+      mark<Detour::kRare>();
+      largest = as_bits(Grid::kLargestValue);
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < team.slots(block); ++slot) {
+        this->pending_.set(slot, clamp(this->pending_[slot], Grid::kLargestValue));
+      }
+    }
     const int32_t sum = team.sum(packed_);
     const int32_t typical = round_to_int(divide(to_float(sum & 0xfffff), to_float(greater(sum >> 20, 1)))) << 20;
-    return this->encoder(team, block, Grid::around(typical, team.max(largest_), hints.emphasis));
+    return this->encoder(team, block, Grid::around(typical, largest, hints.emphasis));
   }
 
  private:
@@ -265,13 +142,40 @@ class SignedCodec : public Codes<Team, Code, SignedGrid<Code>> {
   Ints packed_ = 0;  // the count of non-zero values above bit 20, and the total of their top bits below it
 };
 
+template <class Team>
+class LevelCodec : public Codes<Team, Int4, LevelGrid> {
+ public:
+  using Floats = typename Team::Floats;
+
+  LEANSTEP_INLINE LevelCodec(Team& team, const MomentBuffers& buffers, const Block& block)
+      : Codes<Team, Int4, LevelGrid>(team, buffers, block) {}
+
+  template <bool kMayBend = true>
+  LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
+    return {this->grid_.decode(this->in_[slot])};
+  }
+
+  LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
+    this->pending_.set(slot, moment.value);
+    highest_ = greater(moment.value, highest_);
+    lowest_ = lesser(moment.value, lowest_);
+  }
+
+  LEANSTEP_INLINE Encoder<Team, Int4, LevelGrid> fit(Team& team, const Block& block, const Hints& /*hints*/) {
+    return this->encoder(team, block,
+                         {LevelGrid::spacing_up_to(team.max(as_bits(magnitude(highest_)))),
+                          LevelGrid::spacing_up_to(team.max(as_bits(magnitude(lowest_))))});
+  }
+
+ private:
+  Floats highest_ = 0.0F;
+  Floats lowest_ = 0.0F;
+};
+
 // In the order of Format.
 template <class Team, Format kFormat>
 using Codec = Nth<static_cast<int>(kFormat), NoCodec<Team>, Float32Codec<Team>, SquareCodec<Team, std::uint8_t>,
-                  SquareCodec<Team, std::uint16_t>, RatioCodec<Team>, SignedCodec<Team, std::int8_t>,
-                  SignedCodec<Team, std::int16_t>>;
-
-template <Format kFormat>
-inline constexpr bool kIsSquare = kFormat == Format::kSquare8 || kFormat == Format::kSquare16;
+                  SquareCodec<Team, std::uint16_t>, RatioCodec<Team, std::int8_t>, SignedCodec<Team, std::int8_t>,
+                  SignedCodec<Team, std::int16_t>, SquareCodec<Team, UInt4>, RatioCodec<Team, Int4>, LevelCodec<Team>>;
 
 }  // namespace leanstep

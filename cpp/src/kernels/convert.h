@@ -11,7 +11,8 @@ struct Convert {
   static constexpr KernelKey kKey{kQuantize ? KernelKey::Kind::kQuantize : KernelKey::Kind::kDequantize, false, 0,
                                   kFormat};
   static constexpr int kRun = 4;
-  static constexpr bool kRatio = kFormat == Format::kRatio8;
+  static constexpr bool kRatio = is_ratio(kFormat);
+  static constexpr bool kSquare = is_square(kFormat);
 
   template <class Team>
   static LEANSTEP_INLINE void convert_block(Team team, const Work& work, const Block& block,
@@ -27,8 +28,9 @@ struct Convert {
       const Floats root = square_root(second.decode(slot).value);
       if constexpr (kQuantize) {
         Moment<Floats> moment = values.decode(slot);
-        if constexpr (kIsSquare<kFormat>) moment.root = square_root(greater(saturated(moment).value, 0.0F));
+        if constexpr (kSquare) moment.root = square_root(greater(saturated(moment).value, 0.0F));
         if constexpr (kRatio) moment.value = select(root > 0.0F, clamp(divide(moment.value, root), 0x1p120F), 0.0F);
+        moment.value = select(magnitude(moment.value) < kSmallestFloat, 0.0F, moment.value);  // as arithmetic would
         codec.collect(slot, moment);
       } else {
         Floats value = codec.decode(slot).value;

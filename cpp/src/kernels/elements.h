@@ -40,7 +40,7 @@ struct Elements {
                       first.decode(slot),
                       second.template decode<kMayBend>(slot),
                       third.decode(slot)};
-    if constexpr (Formats::kFirst == Format::kRatio8) e.first.value = first.scale(e.first.value, e.second.root);
+    if constexpr (Formats::kHasRatio) e.first.value = first.scale(e.first.value, e.second.root);
     return e;
   }
 };

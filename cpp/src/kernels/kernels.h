@@ -30,7 +30,8 @@ using Kernels =
     Join<decltype(rule_kernels(Rules{})),
          List<Scan<Float32Weights>, Scan<HalfWeights>, Total<false>, Total<true>, FactorTiles<Float32Weights>,
               FactorTiles<HalfWeights>, FactorMeans, FactorColumns, Copy<uint32_t>, Copy<std::uint16_t>>,
-         Conversions<Format::kSquare8, Format::kSquare16, Format::kRatio8, Format::kSigned8, Format::kSigned16>>;
+         Conversions<Format::kSquare8, Format::kSquare16, Format::kRatio8, Format::kSigned8, Format::kSigned16,
+                     Format::kSquare4, Format::kRatio4, Format::kSigned4>>;
 
 // Returns Entry<Kernel>::get() for the kernel with this key, or null. A back end can split its build into kParts
 // translation units, each of which instantiates and finds only its own share.

@@ -69,7 +69,8 @@ struct Work {
   Matrices matrices;
   DType dtype;
   std::uint8_t residual_bits;
-  bool aligned;  // every block of every buffer can be read with vector loads
+  bool aligned;            // every block of every buffer can be read with vector loads
+  uint32_t spare_nibbles;  // at the end of each row of 4-bit codes
 };
 
 // A copy between a strided tensor and its packed form. Dimension 0 is the innermost.
@@ -105,6 +106,10 @@ struct Block {
   int count;
   bool whole;                          // kBlockSize values, aligned
   int64_t lookahead = 2 * kBlockSize;  // how far on the values are that will soon be needed
+  int64_t nibble_start = 0;            // `start` for 4-bit codes, whose rows may be padded; always even
+
+  LEANSTEP_INLINE Block known_whole() const { return {index, start, kBlockSize, true, lookahead, nibble_start}; }
+  LEANSTEP_INLINE Block maybe_ragged() const { return {index, start, count, false, lookahead, nibble_start}; }
 };
 
 // Walks over the blocks of one unit.
@@ -114,20 +119,27 @@ class Blocks {
       : index_(unit * kUnitBlocks),
         row_length_(work.row_length),
         remaining_(static_cast<int>(lesser(work.blocks - index_, int64_t{kUnitBlocks}))),
+        spare_nibbles_(work.spare_nibbles),
         aligned_(work.aligned) {
     const int64_t row = index_ / work.row_blocks;
     const int64_t column = (index_ - row * work.row_blocks) * kBlockSize;
     start_ = row * row_length_ + column;
     row_end_ = (row + 1) * row_length_;
+    nibble_start_ = start_ + row * spare_nibbles_;
   }
 
   LEANSTEP_INLINE bool done() const { return remaining_ == 0; }
 
   LEANSTEP_INLINE Block next() {
     const int count = static_cast<int>(lesser(row_end_ - start_, int64_t{kBlockSize}));
-    const Block block{index_++, start_, count, aligned_ && count == kBlockSize};
+    Block block{index_++, start_, count, aligned_ && count == kBlockSize};
+    block.nibble_start = nibble_start_;
     start_ += count;
-    if (start_ == row_end_) row_end_ += row_length_;
+    nibble_start_ += count;
+    if (start_ == row_end_) {
+      row_end_ += row_length_;
+      nibble_start_ += spare_nibbles_;
+    }
     --remaining_;
     return block;
   }
@@ -137,7 +149,9 @@ class Blocks {
   int64_t row_length_;
   int64_t start_ = 0;
   int64_t row_end_ = 0;
+  int64_t nibble_start_ = 0;
   int remaining_;
+  uint32_t spare_nibbles_;
   bool aligned_;
 };
 

@@ -3,13 +3,19 @@
 // neighbour can neither freeze it nor blow it up, and the rule has already paid for the division.
 #pragma once
 
-#include "base/lanes.h"
+#include "base/nibble.h"
+#include "maps/levels.h"
 
 namespace leanstep {
 
+// The nearest eps that a header can hold, which is within 0.2%.
+LEANSTEP_INLINE float storable_eps(float eps) { return as_float((as_bits(eps) + 0x4000) & 0x7fff8000); }
+
+template <class Code>
 struct RatioGrid {
   static constexpr int kHeaderWords = 1;
-  static constexpr float kLargestCode = 127;
+  static constexpr bool kCompanded = kCodeBits<Code> == 4;
+  static constexpr float kLargestLevel = kCompanded ? Levels::kLargest : 127;
 
   // The spacing above the eps. Each is a positive float without its sign and its last 15 bits.
   uint32_t word;
@@ -17,18 +23,15 @@ struct RatioGrid {
   LEANSTEP_INLINE float spacing() const { return as_float(static_cast<int32_t>(word >> 16U << 15U)); }
   LEANSTEP_INLINE float eps() const { return as_float(static_cast<int32_t>((word & 0xffffU) << 15U)); }
 
-  // The nearest eps that a header can hold, which is within 0.2%.
-  static LEANSTEP_INLINE float storable(float eps) { return as_float((as_bits(eps) + 0x4000) & 0x7fff8000); }
-
-  // The lower bound keeps the reciprocal finite in a block of zeros.
-  static LEANSTEP_INLINE RatioGrid up_to(float largest, float storable_eps) {
-    const auto spacing = static_cast<uint32_t>(greater(as_bits(largest * (1 / kLargestCode)), 2 * kOctave));
-    return {(spacing + 0x7fffU) >> 15U << 16U | static_cast<uint32_t>(as_bits(storable_eps)) >> 15U};
+  // The lower bound keeps the reciprocal finite in a block of zeros. `eps` is storable.
+  static LEANSTEP_INLINE RatioGrid up_to(float largest, float eps) {
+    const auto spacing = static_cast<uint32_t>(greater(as_bits(largest * (1 / kLargestLevel)), 2 * kOctave));
+    return {(spacing + 0x7fffU) >> 15U << 16U | static_cast<uint32_t>(as_bits(eps)) >> 15U};
   }
 
   template <class Ints>
   LEANSTEP_INLINE auto decode(Ints code) const {
-    return to_float(code) * spacing();
+    return (kCompanded ? Levels::of_code(code) : to_float(code)) * spacing();
   }
 
   static LEANSTEP_INLINE bool bends() { return false; }
@@ -36,6 +39,7 @@ struct RatioGrid {
 
   template <bool kMayBend, class Floats>
   LEANSTEP_INLINE Floats locate(const Floats& ratio, float inverse, const Floats& offset) const {
+    if constexpr (kCompanded) return Levels::locate(ratio * (0.5F * inverse)) + offset;
     return mul_add(ratio, inverse, offset);
   }
 };

@@ -1,23 +1,23 @@
 // The map for a second moment v. It stores s = sqrt(v) on a logarithmic grid from the block's smallest non-zero value
 // to its largest. A positive float's bits are a piecewise-linear logarithm, so the grid is linear in them.
 //
-// Code 0 is exactly zero. The other 8-bit codes lie on two segments that meet at a knee. In an ordinary block both
-// have the same spacing. When a spike or a dead element stretches the range, the segment that holds most values gets
-// 222 fine intervals and the other 32 coarse ones. Equal spacings promise that no code is 0 (unless the whole header
-// is), which saves an ordinary block the test.
+// Code 0 is exactly zero. The other 4- and 8-bit codes lie on two segments that meet at a knee. In an ordinary block
+// both have the same spacing. When a spike or a dead element stretches the range, the segment that holds most values
+// gets seven eighths of the intervals. Equal spacings promise that no code is 0 (unless the whole header is), which
+// saves an ordinary block the test.
 #pragma once
 
-#include "base/lanes.h"
+#include "base/nibble.h"
 
 namespace leanstep {
 
 template <class Code>
 struct RootGrid {
   static constexpr int kHeaderWords = 3;
-  static constexpr bool kCanBend = sizeof(Code) == 1;
-  static constexpr uint32_t kIntervals = kCanBend ? 254 : 65534;
-  static constexpr uint32_t kFineIntervals = 222;
-  static constexpr uint32_t kCoarseIntervals = 32;
+  static constexpr bool kCanBend = kCodeBits<Code> <= 8;
+  static constexpr uint32_t kIntervals = (1U << kCodeBits<Code>)-2;
+  static constexpr uint32_t kCoarseIntervals = (kIntervals + 2) / 8;
+  static constexpr uint32_t kFineIntervals = kIntervals - kCoarseIntervals;
   // A narrower range than this is fine enough as one segment.
   static constexpr uint32_t kOrdinaryRange = 5 * kOctave;
 

@@ -33,7 +33,7 @@ struct SignedGrid {
 
   template <class Ints>
   LEANSTEP_INLINE auto decode(Ints code) const {
-    return with_sign(as_float(mul_add(magnitude(code), spacing, origin)) - as_float(origin), as_float(code));
+    return signed_like(as_float(mul_add(magnitude(code), spacing, origin)) - as_float(origin), as_float(code));
   }
 
   static LEANSTEP_INLINE bool bends() { return false; }
@@ -42,7 +42,7 @@ struct SignedGrid {
   template <bool kMayBend, class Floats>
   LEANSTEP_INLINE Floats locate(const Floats& x, float inverse, const Floats& offset) const {
     const Floats distance = to_float(as_bits(magnitude(x) + as_float(origin)) - origin);
-    return mul_add(with_sign(distance, x), inverse, offset);
+    return mul_add(signed_like(distance, x), inverse, offset);
   }
 };
 

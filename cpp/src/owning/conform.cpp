@@ -5,7 +5,7 @@
 
 #include "host/views.h"
 #include "leanstep/errors.h"
-#include "leanstep/quantize.h"
+#include "maps/formats.h"
 
 namespace leanstep::owning {
 namespace {
@@ -47,16 +47,14 @@ std::optional<Quantized> quantized_in(const State& state, const std::string& nam
   const Tensor codes = tensor_in(state, name);
   const std::optional<Tensor> header = state.find(name + kHeader);
   if (!header) return std::nullopt;
-  for (const Format format :
-       {Format::kSquare8, Format::kSquare16, Format::kRatio8, Format::kSigned8, Format::kSigned16}) {
-    if (code_dtype(format) == codes.dtype && header_shape(format, codes.shape) == header->shape) {
+  for (const Format format : kQuantizedFormats) {
+    const std::int64_t words = header_shape(format, {})[2];
+    if (code_dtype(format) == codes.dtype && header->shape.size() == 3 && header->shape[2] == words) {
       return Quantized{format, codes, *header};
     }
   }
   throw InvalidArgument("the codes and the header of " + name + " are in no known format");
 }
-
-bool is_ratio(const std::optional<Quantized>& stored) { return stored && stored->format == Format::kRatio8; }
 
 class Floats {
  public:
@@ -76,7 +74,7 @@ Floats decode(const State& state, const std::string& name, const Tensor& like, c
   const std::optional<Quantized> stored = quantized_in(state, name);
   if (!stored) {
     copy_values(values.tensor(), tensor_in(state, name), name);
-  } else if (!is_ratio(stored)) {
+  } else if (!is_ratio(stored->format)) {
     dequantize(*stored, values.tensor(), std::nullopt, execution);
   } else if (name != kSecondMoment && state.find(kSecondMoment)) {
     dequantize(*stored, values.tensor(), decode(state, kSecondMoment, like, execution).tensor(), execution);
@@ -93,22 +91,24 @@ bool is_stored_alike(const State& one, const State& other, const std::string& na
     return stored ? stored->format : Format::kFloat32;
   };
   const Format format = format_in(one);
-  return format == format_in(other) && (format != Format::kRatio8 || is_stored_alike(one, other, kSecondMoment));
+  return format == format_in(other) && (!is_ratio(format) || is_stored_alike(one, other, kSecondMoment));
 }
 
-void convert_moment(const State& to, const State& from, const std::string& name, const Execution& execution) {
+void convert_moment(const State& to, const State& from, const std::string& name, const Dims& weight_shape,
+                    const Execution& execution) {
   if (is_stored_alike(to, from, name)) {
     for (const std::string& part : {name, name + kHeader}) {
       if (to.find(part)) copy_values(tensor_in(to, part), tensor_in(from, part), part);
     }
     return;
   }
-  const Tensor target = tensor_in(to, name);
-  const Floats values = decode(from, name, target, execution);
   const std::optional<Quantized> stored = quantized_in(to, name);
+  Tensor target = tensor_in(to, name);
+  if (stored) target = {nullptr, DType::kFloat32, weight_shape, target.device, packed_strides(target, weight_shape)};
+  const Floats values = decode(from, name, target, execution);
   if (!stored) {
     copy_values(target, values.tensor(), name);
-  } else if (is_ratio(stored)) {
+  } else if (is_ratio(stored->format)) {
     quantize(values.tensor(), *stored, decode(to, kSecondMoment, target, execution).tensor(), std::nullopt, execution);
   } else {
     quantize(values.tensor(), *stored, std::nullopt, std::nullopt, execution);
@@ -136,7 +136,8 @@ void convert_residual(const Tensor& to, const Tensor& from) {
 
 std::vector<StateSpec> layout_for(const State& state, const Options& options, const Storage& storage, Tensor weight) {
   for (const StateSpec& spec : state.specs()) {
-    if (!follows_weight(spec.name) || spec.shape != weight.shape) continue;
+    if (!follows_weight(spec.name)) continue;
+    if (spec.shape != weight.shape && spec.shape != code_shape(Format::kSigned4, weight.shape)) continue;
     weight.strides = spec.strides;
     break;
   }
@@ -152,7 +153,7 @@ std::vector<std::string> missing_moments(const std::vector<StateSpec>& wanted, c
   return names;
 }
 
-State conform(State old, const std::vector<StateSpec>& specs, const Execution& execution) {
+State conform(State old, const std::vector<StateSpec>& specs, const Dims& weight_shape, const Execution& execution) {
   const std::int64_t steps = old.step_count(execution);
   if (steps < 0) throw InvalidArgument("the step count is " + std::to_string(steps));
   if (steps == 0) return State::initial(specs);
@@ -168,7 +169,7 @@ State conform(State old, const std::vector<StateSpec>& specs, const Execution& e
     if (name == kResidual) {
       convert_residual(state.tensors()[i], *source);
     } else if (is_moment(name)) {
-      convert_moment(state, old, name, execution);
+      convert_moment(state, old, name, weight_shape, execution);
     }
   }
   return state;

@@ -17,6 +17,6 @@ std::vector<std::string> missing_moments(const std::vector<StateSpec>& wanted, c
 
 // Takes and returns state on the CPU. A moment is copied if its format stays, goes through float32 if not, and starts
 // afresh if `old` lacks it. `old` may come from a file: any tensor in it that does not fit is an error.
-State conform(State old, const std::vector<StateSpec>& specs, const Execution& execution);
+State conform(State old, const std::vector<StateSpec>& specs, const Dims& weight_shape, const Execution& execution);
 
 }  // namespace leanstep::owning

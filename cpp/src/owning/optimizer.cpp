@@ -114,6 +114,7 @@ struct Optimizer::Impl : owning::Contents {
 
   void change_group(GroupRecord& group, const Options& new_options, const Storage& new_storage,
                     const Execution& execution) {
+    validate(new_options, new_storage);
     Changes changes;
     for (std::size_t position = group.begin; position < group.end; ++position) {
       const State& state = states[position];
@@ -127,7 +128,8 @@ struct Optimizer::Impl : owning::Contents {
         throw InvalidArgument("these options would drop " + lost.front() + " and start " + fresh.front() +
                               " from nothing. Build a new Optimizer to start again");
       }
-      changes.emplace_back(position, owning::conform(state.copied_to(Device::cpu(), execution), after, execution));
+      changes.emplace_back(position,
+                           owning::conform(state.copied_to(Device::cpu(), execution), after, weight.shape, execution));
     }
     install(std::move(changes), execution);
     group.options = new_options;
@@ -173,7 +175,7 @@ void Optimizer::set_grad(std::size_t position, const std::optional<Tensor>& grad
 void Optimizer::add_group(const Group& group, const Execution& execution) {
   Impl& own = *impl_;
   owning::check_options(group.options, own.device);
-  validate(group.storage);
+  validate(group.options, group.storage);
   const std::size_t begin = parameter_count();
   own.groups.push_back({group.options, group.storage, begin, begin + group.parameters.size()});
   try {
@@ -225,7 +227,6 @@ void Optimizer::set_options(std::size_t group, const Options& options, const Exe
 
 void Optimizer::set_storage(std::size_t group, const Storage& storage, const Execution& execution) {
   GroupRecord& own = impl_->group_at(group);
-  validate(storage);
   impl_->change_group(own, own.options, storage, execution);
 }
 

@@ -130,7 +130,7 @@ State read_parameter(Reader& in, const Trainable& live, const Options& saved, co
       missing_moments(describe_state(saved, group.storage, live.weight), state.specs());
   if (!missing.empty()) throw CheckpointError("the file lacks " + missing.front());
   const std::vector<StateSpec> specs = layout_for(state, group.options, group.storage, live.weight);
-  return conform(std::move(state), specs, execution);
+  return conform(std::move(state), specs, live.weight.shape, execution);
 }
 
 // `place` follows the reading, for messages.

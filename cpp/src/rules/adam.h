@@ -13,7 +13,8 @@ struct AdamUpdate : UpdateTraits {
   // AMSGrad's maximum would lock in the rounding noise of 8 bits.
   using Variants = Join<Probes, List<Formats<Format::kFloat32, Format::kFloat32, Format::kFloat32>,
                                      Formats<Format::kRatio8, Format::kSquare16, Format::kSquare16>,
-                                     Formats<Format::kSigned16, Format::kSquare16, Format::kSquare16>>>;
+                                     Formats<Format::kSigned16, Format::kSquare16, Format::kSquare16>,
+                                     Formats<Format::kRatio4, Format::kSquare4>>>;
 
   // Both bias corrections are folded into `step` and `eps`.
   struct Coefficients {
@@ -81,7 +82,9 @@ struct AdamRule {
   static Needs needs(const Options& o) {
     const MomentNeed first = first_moment_beside_second(o.beta1, o.beta2);
     if (o.amsgrad) return {first, {"exp_avg_sq", Format::kSquare16}, {"max_exp_avg_sq", Format::kSquare16}};
-    return {first, {"exp_avg_sq", Format::kSquare8}};
+    Needs needs{first, {"exp_avg_sq", Format::kSquare8}};
+    needs.four_bits = true;
+    return needs;
   }
 
   static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {

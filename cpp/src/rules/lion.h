@@ -7,7 +7,7 @@ namespace leanstep {
 
 struct LionUpdate : UpdateTraits {
   static constexpr float kLargestGradient = kLargestFloat;
-  using Variants = List<Formats<Format::kFloat32>, Formats<Format::kSigned8>>;
+  using Variants = List<Formats<Format::kFloat32>, Formats<Format::kSigned8>, Formats<Format::kSigned4>>;
   static constexpr int kEmphasis = 0;  // the sign of a small value matters as much as that of a large one
 
   struct Coefficients {
@@ -41,7 +41,11 @@ struct LionRule {
     visit("maximize", o.maximize);
   }
 
-  static Needs needs(const Options& /*options*/) { return {{"exp_avg", Format::kSigned8}}; }
+  static Needs needs(const Options& /*options*/) {
+    Needs needs{{"exp_avg", Format::kSigned8}};
+    needs.four_bits = true;
+    return needs;
+  }
 
   static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& /*progress*/) {
     return {Average::with_decay(read(o.beta1)), Average::with_decay(read(o.beta2)), narrow(read(o.lr)),

@@ -22,7 +22,7 @@
 #include "base/type_list.h"
 #include "leanstep/errors.h"
 #include "leanstep/options.h"
-#include "leanstep/quantize.h"
+#include "maps/formats.h"
 
 namespace leanstep {
 
@@ -35,6 +35,7 @@ struct Formats {
   static constexpr bool kHasFirst = kFirst != Format::kNone;
   static constexpr bool kHasSecond = kSecond != Format::kNone;
   static constexpr bool kHasThird = kThird != Format::kNone;
+  static constexpr bool kHasRatio = is_ratio(kFirst);
   static constexpr bool kQuantized = kFirst > Format::kFloat32 || kSecond > Format::kFloat32;
 };
 
@@ -92,6 +93,7 @@ struct MomentNeed {
 
 struct Needs {
   MomentNeed first{}, second{}, third{};
+  bool four_bits = false;  // state_bits = 4 is on offer
   bool norms = false;
   bool probe_without_first = false;  // the norms do not depend on the first moment
   bool factor_matrices = false;      // tensors of two or more dimensions keep the second moment as row and column means

@@ -8,7 +8,8 @@ namespace leanstep {
 struct SgdUpdate : UpdateTraits {
   static constexpr float kLargestGradient = kLargestFloat;
   using Probes = List<Formats<Format::kNone>>;
-  using Variants = List<Formats<Format::kNone>, Formats<Format::kFloat32>, Formats<Format::kSigned8>>;
+  using Variants =
+      List<Formats<Format::kNone>, Formats<Format::kFloat32>, Formats<Format::kSigned8>, Formats<Format::kSigned4>>;
 
   struct Coefficients {
     Average buffer;
@@ -63,7 +64,11 @@ struct SgdRule {
     visit("maximize", o.maximize);
   }
 
-  static Needs needs(const Options& o) { return Update::needs(o); }
+  static Needs needs(const Options& o) {
+    Needs needs = Update::needs(o);
+    needs.four_bits = true;
+    return needs;
+  }
 
   static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
     return Update::coefficients(o, 1, progress.step);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from leanstep._state.layout import (
     moments_in,
     permutation,
 )
+from leanstep.quantization import code_shape
 
 _SECOND_MOMENTS = ("exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "max_exp_avg_sq", "square_avg", "variance", "sum")
 # RMSprop keeps one of these, and each follows from the other and the mean.
@@ -82,8 +84,8 @@ def _check_shape(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
 
 def _check_moment(state: Mapping[str, Any], name: str, shape: Sequence[int]) -> None:
     stored = plain_tensor(state[name], name)
-    _check_shape(stored, name, shape)
     if name + HEADER not in state:
+        _check_shape(stored, name, shape)
         format_in(state, name)
         check_values(stored, name, signed=name not in _SECOND_MOMENTS)
         return
@@ -94,15 +96,19 @@ def _check_moment(state: Mapping[str, Any], name: str, shape: Sequence[int]) -> 
         format = format_in(state, name)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+    _check_shape(stored, name, code_shape(format, shape))
     if format.startswith("square") != (name in _SECOND_MOMENTS):
         raise ValueError(f"{name} cannot have the format {format}")
-    if format == "ratio8" and "exp_avg_sq" + HEADER not in state:
+    if format.startswith("ratio") and "exp_avg_sq" + HEADER not in state:
         raise ValueError(f"{name} is stored relative to the codes of exp_avg_sq, which the state lacks")
     _check_shape(header, name + HEADER, _native.header_shape(_native.Format[format], list(shape)))
     if "order" not in state:
         raise ValueError("the state lacks order, without which its codes cannot be read")
     codes = stored.permute(permutation(shape, whole_number(state["order"], "order")))
-    if codes.numel() > 0 and (damaged := damaged_blocks(format, codes, header.to(codes.device))).any():
+    if (
+        codes.numel() > 0
+        and (damaged := damaged_blocks(format, codes, header.to(codes.device), math.prod(shape))).any()
+    ):
         row, block = damaged.nonzero()[0].tolist()
         raise ValueError(f"{name + HEADER} is damaged in {int(damaged.sum())} blocks, first at [{row}, {block}]")
 
@@ -131,7 +137,8 @@ def check(state: Mapping[str, Any], specs: Sequence[Spec], shape: Sequence[int],
     whole_number(state.get("key", 0), "key", LARGEST_KEY)
 
     names = moment_names(specs)
-    shapes = {spec.name: spec.shape for spec in specs if spec.name in names}
+    quantized = {spec.name.removesuffix(HEADER) for spec in specs if spec.name.endswith(HEADER)}
+    shapes = {spec.name: shape if spec.name in quantized else spec.shape for spec in specs if spec.name in names}
     for name in names:
         if name not in state and STAND_INS.get(name) in state:
             shapes[STAND_INS[name]] = shapes["grad_avg"] = shapes.pop(name)

@@ -21,33 +21,33 @@ from leanstep._state.layout import (
     moments_in,
     permutation,
 )
-from leanstep.quantization import encode_into
+from leanstep.quantization import code_shape, encode_into
 
 
-def decode(state: Mapping[str, Any], name: str, device: torch.device | None = None) -> Tensor:
-    """This rank's part of a moment, as float32. It may share memory with the state."""
-    stored, format = local(state[name]).detach().to(device), format_in(state, name)
+def decode(state: Mapping[str, Any], name: str, weight: Tensor) -> Tensor:
+    """A moment of the plain tensor ``weight``, as float32 on its device. It may share memory with the state."""
+    stored, format = local(state[name]).detach().to(weight.device), format_in(state, name)
     if format == "float32":
         return stored.float()
     # A header describes the codes in their order in memory, which is not in their strides if a tool has packed them.
     dims = permutation(stored.shape, whole_number(state.get("order"), "order"))
     codes = stored.permute(dims).contiguous().permute([dims.index(dim) for dim in range(len(dims))])
     header = local(state[name + HEADER]).to(codes.device).contiguous()
-    second = decode(state, "exp_avg_sq", device) if format == "ratio8" and name != "exp_avg_sq" else None
-    values: Tensor = torch.ops.leanstep.dequantize(codes, header, second)
+    second = decode(state, "exp_avg_sq", weight) if format.startswith("ratio") and name != "exp_avg_sq" else None
+    values: Tensor = torch.ops.leanstep.dequantize(codes, header, second, list(weight.shape))
     return values
 
 
-def _read(state: Mapping[str, Any], name: str, device: torch.device) -> Tensor | None:
+def _read(state: Mapping[str, Any], name: str, weight: Tensor) -> Tensor | None:
     """``decode`` for a moment that the state may hold in another form, or not at all."""
     if name in state:
-        return decode(state, name, device)
+        return decode(state, name, weight)
     if STAND_INS.get(name) not in state:
         return None
-    other = decode(state, STAND_INS[name], device)
+    other = decode(state, STAND_INS[name], weight)
     if "grad_avg" not in state:
         return other
-    squared_mean = decode(state, "grad_avg", device).square()
+    squared_mean = decode(state, "grad_avg", weight).square()
     if name == "square_avg":
         return squared_mean.add_(other).clamp_(max=torch.finfo(torch.float32).max)
     # The difference says nothing below the rounding error of its terms, and a variance of zero would blow up a step.
@@ -57,7 +57,7 @@ def _read(state: Mapping[str, Any], name: str, device: torch.device) -> Tensor |
 def _is_stored_alike(old: Mapping[str, Any], new: State, name: str) -> bool:
     if name not in old or (format := format_in(old, name)) != format_in(new, name):
         return False
-    if format == "ratio8" and not _is_stored_alike(old, new, "exp_avg_sq"):
+    if format.startswith("ratio") and not _is_stored_alike(old, new, "exp_avg_sq"):
         return False
     return format == "float32" or whole_number(old["order"], "order") == new["order"]
 
@@ -68,11 +68,13 @@ def own_rows(state: Mapping[str, Any], specs: Sequence[Spec], param: Tensor) -> 
     if shard is None or not isinstance(state, Mapping):
         return state
     by_name = {spec.name: spec for spec in specs}
+    halved = code_shape("signed4", param.shape)  # a narrow tensor's 4-bit codes may have half its rows
     whole = [
         name
         for name in (*moments_in(state), "residual")
         if isinstance(value := state.get(name), Tensor) and not is_dtensor(value)
-        if value.shape[:1] == (shard.total_rows,) and (name not in by_name or by_name[name].by_row)
+        if value.shape[:1] == (shard.total_rows,) or (name + HEADER in state and value.shape == halved)
+        if name not in by_name or by_name[name].by_row
     ]
     part = dict(state)
     if any(name + HEADER in state and name + HEADER not in by_name for name in whole):
@@ -80,8 +82,9 @@ def own_rows(state: Mapping[str, Any], specs: Sequence[Spec], param: Tensor) -> 
         unsharded = [s._replace(shape=(shard.total_rows, *s.shape[1:])) if s.by_row else s for s in specs]
         check(state, unsharded, param.shape, complete=True)
         part = {name: value for name, value in state.items() if name in ("step", "key", "residual")}
+        weight = torch.empty((), device=param.device).expand(param.shape)
         for name in moment_names(specs):
-            values = _read(state, name, param.device)
+            values = _read(state, name, weight)
             part[name] = torch.zeros(param.shape, device=param.device) if values is None else values
             whole += [name] if name not in state else []
     for name in (*whole, *(name + HEADER for name in whole)):
@@ -95,14 +98,14 @@ def convert(old: Mapping[str, Any], specs: Sequence[Spec], param: Tensor, key: i
     """``conform`` for state that has been checked."""
     new = allocate(specs, param, whole_number(old.get("key", key), "key", LARGEST_KEY))
     new["step"].fill_(whole_number(old["step"], "step"))
-    for name in sorted(moment_names(specs), key=lambda name: format_in(new, name) == "ratio8"):  # a ratio needs v
+    for name in sorted(moment_names(specs), key=lambda name: name == "exp_avg"):  # last, as a ratio needs v
         if _is_stored_alike(old, new, name):
             for part in new.keys() & {name, name + HEADER}:
                 local(new[part]).copy_(local(old[part]))
-        elif (values := _read(old, name, param.device)) is None:
+        elif (values := _read(old, name, local(param))) is None:
             continue
         elif name + HEADER in new:
-            second = decode(new, "exp_avg_sq") if format_in(new, name) == "ratio8" else None
+            second = decode(new, "exp_avg_sq", local(param)) if format_in(new, name).startswith("ratio") else None
             encode_into(local(new[name]), local(new[name + HEADER]), values, second)
         else:
             local(new[name]).copy_(values)

@@ -20,7 +20,10 @@ RECORDS = ("key", "order", "formats")
 LARGEST_KEY = 2**63 - 1
 
 # These digits are part of the checkpoint format.
-_FORMAT_DIGITS = {"float32": "1", "square8": "2", "square16": "3", "ratio8": "4", "signed8": "5", "signed16": "6"}
+_FORMAT_DIGITS = {
+    **{"float32": "1", "square8": "2", "square16": "3", "ratio8": "4", "signed8": "5", "signed16": "6"},
+    **{"square4": "92", "ratio4": "94", "signed4": "95"},
+}
 RESIDUAL_DIGITS = {torch.int8: "7", torch.int16: "8"}
 
 State = dict[str, Any]
@@ -61,7 +64,7 @@ def format_in(state: Mapping[str, Any], name: str) -> str:
 
 
 def formats_record(state: Mapping[str, Any], names: Iterable[str]) -> int:
-    """A decimal digit for each of these moments, in alphabetical order, and then one for the residual."""
+    """Decimal digits for each of these moments, in alphabetical order, and then for the residual."""
     digits = [_FORMAT_DIGITS[format_in(state, name)] for name in sorted(names)]
     if "residual" in state:
         digits.append(RESIDUAL_DIGITS[state["residual"].dtype])
@@ -105,7 +108,10 @@ def _fits(state: Mapping[str, Any], spec: Spec, param: Tensor) -> bool:
     stored = local(stored)
     if stored.layout is not torch.strided or (stored.dtype, stored.device) != (spec.dtype, param.device):
         return False
-    order = state["order"] if spec.shape == local(param).shape and not spec.name.endswith(HEADER) else 0
+    follows_weight = spec.name + HEADER in state or (
+        spec.shape == local(param).shape and not spec.name.endswith(HEADER)
+    )
+    order = state["order"] if follows_weight else 0
     if stored.shape != spec.shape or stored.untyped_storage().nbytes() < stored.nbytes:
         return False
     stride = 1

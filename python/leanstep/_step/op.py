@@ -206,8 +206,7 @@ def _step(
     if optimizer and monitor:
         scale = None if grad_scale is None else grad_scale.clone()
         facts = StepFacts(sum(map(Tensor.numel, params)), nonfinite, _as_it_is_now(values[0][0]), scale)
-        monitor.after_step(facts, peers, lead, nonfinite_patience)
-        optimizer.after_step()
+        optimizer.after_step(facts, peers, lead, nonfinite_patience)
 
 
 def _divide(

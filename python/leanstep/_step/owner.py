@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from leanstep._shards import Shard
-from leanstep._step.monitor import Monitor, label_of
+from leanstep._step.monitor import Monitor, StepFacts, label_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -47,6 +48,9 @@ class Owner:
         self.labels: dict[int, str] = {}  # by position
         self.shards: dict[int, Shard] = {}
         self.observers: list[Observer] = []
+        self.before_plain_step: Callable[[], bool] | None = None  # set while the optimizer steps in backward
+        self._in_part = False
+        self._parts: list[tuple[StepFacts, torch.device, int]] = []
         self._after_step = weakref.WeakMethod(after_step)  # an optimizer's memory must not wait for the collector
         _owners[self.handle] = self
 
@@ -72,6 +76,26 @@ class Owner:
         if shard:
             self.shards[position] = shard
 
-    def after_step(self) -> None:
+    @contextlib.contextmanager
+    def part_of_a_step(self) -> Iterator[None]:
+        """Calls of the op in here count as one step, which ends with ``finish_parts``."""
+        self._in_part = True
+        try:
+            yield
+        finally:
+            self._in_part = False
+
+    def finish_parts(self) -> None:
+        parts, self._parts = self._parts, []
+        if parts:
+            facts, lead, patience = parts[-1]
+            self.after_step(facts._replace(values=sum(part[0].values for part in parts)), (), lead, patience)
+
+    def after_step(self, facts: StepFacts, peers: Sequence[ProcessGroup], lead: torch.device, patience: int) -> None:
+        """Takes the arguments of ``Monitor.after_step``."""
+        if self._in_part:
+            self._parts.append((facts, lead, patience))
+            return
+        self.monitor.after_step(facts, peers, lead, patience)
         if (method := self._after_step()) is not None:
             method()

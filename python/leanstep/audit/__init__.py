@@ -53,8 +53,9 @@ class Audit:
 
     Args:
         optimizer: Adam, AdamW, SGD, RMSprop, Adagrad, Lion or AdEMAMix, at any point of a run.
-        max_distance: by default 0.25, and 0.5 for Lion.
-        ratio_tolerance: how far the step-size ratio may be from 1.
+        max_distance: by default 0.25, and 0.5 for Lion. With 4-bit state, 0.75 and 1.1.
+        ratio_tolerance: how far the step-size ratio may be from 1: by default 0.1. With 4-bit state, 0.2, and 0.5
+            for Lion.
         window: the number of steps that are judged together.
         tensors: how many parameters to follow. Those large enough to be quantized come first.
         elements: how many elements to follow in each.
@@ -70,7 +71,7 @@ class Audit:
         optimizer: torch.optim.Optimizer,
         *,
         max_distance: float | None = None,
-        ratio_tolerance: float = 0.1,
+        ratio_tolerance: float | None = None,
         window: int = 10,
         tensors: int = 16,
         elements: int = 128,
@@ -85,9 +86,11 @@ class Audit:
                 "takes Adam, AdamW, SGD, RMSprop, Adagrad, Lion and AdEMAMix. Compare with state_bits=32 instead"
             )
         self._rule = RULES[ours._rule]
-        self.max_distance = self._rule.max_distance if max_distance is None else max_distance
-        self.ratio_tolerance = ratio_tolerance
-        for name, limit in (("max_distance", self.max_distance), ("ratio_tolerance", ratio_tolerance)):
+        coarse = any(group["state_bits"] == 4 for group in ours.param_groups)
+        usual_distance, usual_tolerance = self._rule.four_bit_limits if coarse else self._rule.limits
+        self.max_distance = usual_distance if max_distance is None else max_distance
+        self.ratio_tolerance = usual_tolerance if ratio_tolerance is None else ratio_tolerance
+        for name, limit in (("max_distance", self.max_distance), ("ratio_tolerance", self.ratio_tolerance)):
             if not isinstance(limit, numbers.Real) or not limit > 0:
                 raise ValueError(f"{name} is {limit!r}, but must be a number above 0")
         for name, count in (("window", window), ("tensors", tensors), ("elements", elements)):

@@ -72,7 +72,8 @@ class Rule(NamedTuple):
     step: Callable[[Tensor, Tensor, Tensor, Table, Table], Tensor]
     moments: tuple[str, ...]
     own_options: tuple[str, ...]
-    max_distance: float = 0.25
+    limits: tuple[float, float] = (0.25, 0.1)  # the default distance, and tolerance of the step-size ratio
+    four_bit_limits: tuple[float, float] = (0.75, 0.2)
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -94,7 +95,7 @@ RULES = {
     "rmsprop": Rule(_rmsprop, ("square_avg", "grad_avg", "momentum_buffer"), ("alpha", "eps", "momentum", "centered")),
     "adagrad": Rule(_adagrad, ("sum",), ("lr_decay", "initial_accumulator_value", "eps")),
     # One flipped sign in a hundred is already a distance of 0.2.
-    "lion": Rule(_lion, ("exp_avg",), ("beta1", "beta2"), max_distance=0.5),
+    "lion": Rule(_lion, ("exp_avg",), ("beta1", "beta2"), limits=(0.5, 0.1), four_bit_limits=(1.1, 0.5)),
     "ademamix": Rule(
         _ademamix,
         ("exp_avg", "exp_avg_sq", "exp_avg_slow"),

@@ -56,9 +56,9 @@ def _group(rule: str, live: Entries, lost: set[str]) -> dict[str, Any]:
 
 def _moments(optimizer: Optimizer, group: dict[str, Any], param: Tensor, label: str) -> tuple[int, dict[str, Tensor]]:
     """The step count, and fresh fp32 moments for the group's present options."""
-    specs = optimizer._specs(group, param, label)
+    specs = optimizer._specs({**group, "state_bits": 32}, param, label)
     specs = [
-        spec._replace(name="square_avg" if spec.name == "variance" else spec.name, dtype=torch.float32, fill=0.0)
+        spec._replace(name="square_avg" if spec.name == "variance" else spec.name, fill=0.0)
         for spec in specs
         if spec.name in _state.moment_names(specs)
     ] + [spec for spec in specs if spec.name == "step"]

@@ -39,7 +39,8 @@ _SMALLEST_QUANTIZED = 1000
 # Each element's gradient over the steps. Where it turns round, a moment decides the direction, by a wide margin.
 _COURSE = (1.0, 0.8, -0.3, 1.2, -0.2, 0.6)
 # The most that any one weight may be off, as a share of the typical distance travelled, before its own rounding.
-_LIMITS = {32: 1e-5, 8: 0.06}
+_LIMITS = {32: 1e-5, 8: 0.06, 4: 0.5}
+_WITH_FOUR_BITS = (SETTINGS["adam"][0], SETTINGS["sgd"][1], SETTINGS["lion"][0])
 
 
 class Result(NamedTuple):
@@ -130,6 +131,8 @@ def check_optimizer(name: str, device: torch.device) -> Iterator[Result]:
         paths = [_exact_path(plain._rule, group, w, list(own)) for w, own in zip(start, by_tensor, strict=True)]
 
         for state_bits, limit in _LIMITS.items():
+            if state_bits == 4 and setting not in _WITH_FOUR_BITS:
+                continue
             for dtype, master_bits in _WEIGHTS:
                 params = [w.to(device, dtype) for w in start]
                 optimizer = build(params, state_bits=state_bits, master_bits=master_bits, **options)
@@ -151,13 +154,15 @@ def check_formats(device: torch.device) -> Iterator[Result]:
     """Stores values in each format and reads them back."""
     generator = torch.Generator().manual_seed(0)
     signed, square = (_draw(_SHAPES[0], generator, 0.5).float().to(device) ** power for power in (1, 2))
-    formats: tuple[tuple[Literal["signed", "square", "ratio"], int], ...]
-    formats = (("signed", 8), ("signed", 16), ("square", 8), ("square", 16), ("ratio", 8))
+    formats: list[tuple[Literal["signed", "square", "ratio"], int]] = [("signed", 16), ("square", 16)]
+    for bits in (8, 4):
+        formats += [("signed", bits), ("square", bits), ("ratio", bits)]
     for format, bits in formats:
         values, second = square if format == "square" else signed, square if format == "ratio" else None
         stored = quantize(values, format, bits=bits, second_moment=second, seed=0)
-        gap = (dequantize(*stored, second_moment=second) - values).abs().max() / values.abs().max()
-        yield Result(f"{format}, {bits} bits", float(gap) / 2 ** (4 - bits))
+        gap = (dequantize(*stored, second_moment=second, shape=values.shape) - values).abs().max() / values.abs().max()
+        # Ratios here reach 3, so the widest interval of 4 bits is 0.6 of the largest value.
+        yield Result(f"{format}, {bits} bits", float(gap) / min(2 ** (4 - bits), 0.6))
 
 
 def checks(device: torch.device) -> dict[str, Callable[[], Iterator[Result]]]:

@@ -16,7 +16,7 @@ from leanstep._step.monitor import Health, label_of
 from leanstep._step.op import pack_options
 from leanstep._step.owner import Owner
 from leanstep.optim import settings
-from leanstep.optim.groups import CheckedGroups, name_in
+from leanstep.optim.groups import CheckedGroups, name_in, narrowed
 from leanstep.optim.settings import Group, Number
 
 if TYPE_CHECKING:
@@ -162,8 +162,8 @@ class Optimizer(CheckedGroups):
                 label = self._owner.labels[settled.position]
                 raise ValueError(f"{label}: {error}. Load its state again, or clear it") from None
 
-    def _call_op(self) -> None:
-        """Everything here is traced by torch.compile."""
+    def _call_op(self, only: int | None = None) -> None:
+        """Steps every parameter, or ``only`` the one at that position. All of this is traced by torch.compile."""
         settings.check_shared(self.param_groups)
         lists: tuple[list[Any], ...] = ([], [], [], [], [], [])
         groups: list[int] = []
@@ -177,7 +177,10 @@ class Optimizer(CheckedGroups):
                 layout = tuple(operator.index(entry) for entry in layout)
             storage += layout[:3]
             own: tuple[list[Any], ...] = ([], [], [], [], [], [])
-            self._init_group(group, layout, first, *own, compiling=torch.compiler.is_compiling())
+            if only is None:
+                self._init_group(group, layout, first, *own, compiling=torch.compiler.is_compiling())
+            elif 0 <= only - first < len(group["params"]):
+                self._init_group(narrowed(group, only - first), layout, only, *own)
             for joined, part in zip(lists, own, strict=True):
                 joined.extend(part)
             groups += [index] * len(own[0])
@@ -224,8 +227,9 @@ class Optimizer(CheckedGroups):
             with torch.enable_grad():
                 loss = closure()
         try:
-            with torch.no_grad():
-                self._call_op()
+            if self._owner.before_plain_step is None or self._owner.before_plain_step():
+                with torch.no_grad():
+                    self._call_op()
         except Exception as error:
             # GradScaler removes these only after a step that returns. Left behind, they would spoil every later one.
             if "found_inf" in self.__dict__:
@@ -251,7 +255,7 @@ class Optimizer(CheckedGroups):
     def moments(self, param: Tensor) -> dict[str, Tensor]:
         """Copies of a parameter's moments, decoded to float32. For a DTensor they are this rank's part."""
         state = self.state.get(param, {})
-        return {name: _state.decode(state, name).clone() for name in _state.moments_in(state)}
+        return {name: _state.decode(state, name, _shards.local(param)).clone() for name in _state.moments_in(state)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads leanstep's, torch's, transformers' or bitsandbytes' state, or raises CheckpointError."""

@@ -98,6 +98,11 @@ def name_in(group: Group, index: int) -> str | None:
     return str(names[index]) if index < len(names) else None
 
 
+def narrowed(group: Group, index: int) -> Group:
+    """A copy of the group with just one of its parameters."""
+    return {**group, "params": [group["params"][index]], "param_names": group.get("param_names", ())[index : index + 1]}
+
+
 def _check_parameter(param: Tensor, label: str) -> None:
     if param.dtype not in _DTYPES:
         raise TypeError(f"{label} is {param.dtype}. Cast it to float32, bfloat16 or float16, or give it to torch.optim")

@@ -62,4 +62,5 @@ def assert_same_moves(params, expected, start, share):
 
 def allowed_share(optimizer, state_bits):
     """As in `assert_follows`: one flipped sign in a hundred moves Lion by a fifth of the way."""
-    return 1e-4 if state_bits == 32 else 0.25 if optimizer == "Lion" else 0.05
+    lion = optimizer == "Lion"
+    return {32: 1e-4, 8: 0.25 if lion else 0.05, 4: 0.8 if lion else 0.35}[state_bits]

@@ -11,7 +11,7 @@ import torch
 from checkpoint_tools import everything, laid_out, named
 
 import leanstep
-from support.cases import BY_ID, every_case, over
+from support.cases import BY_ID, every_case_and_four_bits, over
 from support.runs import assert_identical, make_params, params_of, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::leanstep.NonFiniteWarning", "ignore:load_state_dict")
@@ -78,7 +78,7 @@ def damage(entries, rng):
 def build(case, rng):
     weights = make_params(SHAPES, dtype=rng.choice([torch.float32, torch.bfloat16]))
     storage = {"state_bits": rng.choice([8, 8, 32]), "master_bits": rng.choice([None, 24]), "min_quantized_size": 256}
-    return case.build(named(laid_out(weights, rng.random() < 0.5)), **storage)
+    return case.build(named(laid_out(weights, rng.random() < 0.5)), **{**storage, **case.storage})
 
 
 def assert_finite_step(opt, what, damaged=None):
@@ -110,7 +110,7 @@ def check_loading(saved, build_optimizer, rng):
     assert 0 < refusals < TRIALS, "both outcomes have to occur"
 
 
-@every_case
+@every_case_and_four_bits
 def test_a_damaged_state_dict(case):
     rng = random.Random(case.id)
     check_loading(run(build(case, rng), 2).state_dict(), lambda: run(build(case, rng), rng.randrange(2)), rng)
@@ -132,7 +132,7 @@ def test_a_damaged_state_dict_of_bitsandbytes(release):
     check_loading(fixture["state_dict"], lambda: BY_ID["adamw"].build(make_params(shapes)), random.Random(release))
 
 
-@every_case
+@every_case_and_four_bits
 @pytest.mark.parametrize("in_place", [True, False], ids=["edited", "replaced"])
 def test_damaged_live_state(case, in_place):
     rng = random.Random(f"{case.id} {in_place}")

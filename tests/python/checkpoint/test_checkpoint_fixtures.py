@@ -54,6 +54,7 @@ def test_every_optimizer_and_state_format_has_a_fixture():
     assert {record["optimizer"] for record in saved} >= {case.optimizer for case in CASES}
     states = [state for record in saved for state in record["state_dict"]["state"].values()]
     assert set("".join(str(state["formats"]) for state in states)) >= set("12345678")
+    assert {9492, 95} <= {state["formats"] for state in states}
     headers = [state["exp_avg_sq_header"] for state in states if "exp_avg_sq_header" in state]
     assert any((header[..., 1] > 2 * header[..., 2]).any() for header in headers), "no grid has two segments"
 

@@ -18,7 +18,7 @@ from checkpoint_tools import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import leanstep
-from support.cases import BY_ID, every_case, every_weight_dtype, over
+from support.cases import BY_ID, FOUR_BIT, every_case, every_weight_dtype, over
 from support.runs import assert_identical, clone_params, params_of, relative_error, run, set_grads, snapshot
 
 ADAMW = BY_ID["adamw"]
@@ -43,12 +43,17 @@ def test_channels_last_resumes_bit_for_bit_from_packed_tensors(case, state_bits,
     assert_resumes(case, device, torch.bfloat16, True, packed, state_bits=state_bits, master_bits=24)
 
 
-@over(["adamw", "lion", "adafactor-momentum"])
+@over(["adamw", "lion", "adafactor-momentum", "adamw-4bit"])
 @every_weight_dtype
 @pytest.mark.parametrize("master_bits", [None, 24, 32])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_every_weight_format_resumes_bit_for_bit(case, dtype, master_bits, channels_last, device):
     assert_resumes(case, device, dtype, channels_last, through_a_file, master_bits=master_bits, seed=5)
+
+
+@over(FOUR_BIT)
+def test_four_bit_codes_resume_bit_for_bit_from_packed_tensors(case, device):
+    assert_resumes(case, device, torch.bfloat16, True, packed)
 
 
 def test_state_survives_safetensors(device):

@@ -41,11 +41,11 @@ def sharded(params, rank):
     ]
 
 
-@over(["adamw", "rmsprop-centered-momentum", "adafactor-momentum"])
-@pytest.mark.parametrize("state_bits", [8, 32])
-def test_a_shard_takes_its_rows_of_an_unsharded_checkpoint(case, state_bits, rank):
+@over(["adamw", "rmsprop-centered-momentum", "adafactor-momentum", "adamw-4bit", "lion-4bit"])
+@pytest.mark.parametrize("widened", [False, True])
+def test_a_shard_takes_its_rows_of_an_unsharded_checkpoint(case, widened, rank):
     whole = run(case.build(make_params(SHAPES, dtype=torch.bfloat16), master_bits=24), 2)
-    part = case.build(sharded(params_of(whole), rank), master_bits=24, state_bits=state_bits)
+    part = case.build(sharded(params_of(whole), rank), master_bits=24, **({"state_bits": 32} if widened else {}))
     part.load_state_dict(whole.state_dict())
     part.load_state_dict(part.state_dict())  # DTensors this time
     for p, q in zip(params_of(part), params_of(whole), strict=True):

@@ -10,7 +10,7 @@ from rank_models import SHAPES, WIDE, Weights, backward, mesh, sharded, weights_
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import leanstep
-from support.cases import BY_ID, every_case, over
+from support.cases import BY_ID, every_case_and_four_bits, over
 from support.runs import assert_identical, noise, relative_error
 
 NORMED = ["lamb", "lars-momentum", "adafactor-momentum"]
@@ -55,7 +55,7 @@ def check_equal(case, shape=()):
         assert_close(*run_both(case, shape=shape)[:3], limit=1e-3)
 
 
-@every_case
+@every_case_and_four_bits
 def test_two_ranks_equal_the_unsharded_run(ranks, case):
     ranks(2, check_equal, case)
 

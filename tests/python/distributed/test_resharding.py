@@ -50,16 +50,16 @@ def check_save(case, dtype, folder, shapes=SHAPES, shard=True):
     return state_of(model, opt), start, train(model, opt, range(3, 5))
 
 
-def check_load(case, dtype, folder, shapes=SHAPES, shard=True, state_bits=8):
+def check_load(case, dtype, folder, shapes=SHAPES, shard=True, storage=None):
     model = sharded(Weights(shapes, dtype, seed=50)) if shard else Weights(shapes, dtype, seed=50)
-    opt = case.build(model.parameters(), master_bits=24, state_bits=state_bits)
+    opt = case.build(model.parameters(), master_bits=24, **(storage or {}))
     saved = checkpoint_of(model, opt)
     dcp.load(saved, checkpoint_id=folder)
     restore(model, opt, saved)
     return state_of(model, opt), train(model, opt, range(3, 5))
 
 
-@over(["adamw", "adamw-amsgrad", "sgd-momentum", "adagrad", "lamb", "adafactor-momentum", RELATIVE])
+@over(["adamw", "adamw-amsgrad", "sgd-momentum", "adagrad", "lamb", "adafactor-momentum", RELATIVE, "adamw-4bit"])
 def test_a_checkpoint_from_two_ranks_loads_on_one_and_three(ranks, case, tmp_path):
     dtype = torch.bfloat16 if case.elementwise else torch.float32
     (state, start, expected), _ = ranks(2, check_save, case, dtype, tmp_path)
@@ -106,7 +106,7 @@ def check_refused(*arguments):
 def test_codes_that_were_copied_into_fp32_state_are_refused(ranks, case, tmp_path):
     """The loader casts whatever it finds under a live key, and ignores the headers that have none."""
     ranks(2, check_save, case, torch.float32, tmp_path / "8", WIDE[:2])
-    ranks(2, check_refused, case, torch.float32, tmp_path / "8", WIDE[:2], True, 32)
+    ranks(2, check_refused, case, torch.float32, tmp_path / "8", WIDE[:2], True, {"state_bits": 32})
     ranks(1, check_save, case, torch.float32, tmp_path / "narrow", NARROW[:1], False)
     ranks(2, check_refused, case, torch.float32, tmp_path / "narrow", NARROW[:1])
 
@@ -119,7 +119,7 @@ def check_other_forms(case, options):
     assert_identical(train(other, other_opt, range(3, 5)), train(model, opt, range(3, 5)))
 
 
-@over(["adamw", "adafactor"])
+@over(["adamw", "adamw-4bit", "adafactor"])
 @pytest.mark.parametrize("option", ["full_state_dict", "flatten_optimizer_state_dict"])
 def test_full_and_flattened_state_dicts_resume_bit_for_bit(ranks, case, option):
     ranks(2, check_other_forms, case, StateDictOptions(**{option: True}))
