@@ -6,6 +6,7 @@ from types import ModuleType
 from leanstep import _native
 from leanstep._step.monitor import Health
 from leanstep.audit import Audit, AuditReport
+from leanstep.backward import BackwardHandle, step_in_backward
 from leanstep.errors import AuditWarning, CheckpointError, NonFiniteError, NonFiniteWarning
 from leanstep.optim import LAMB, LARS, SGD, Adafactor, Adagrad, Adam, AdamW, AdEMAMix, Lion, Optimizer, RMSprop
 from leanstep.quantization import dequantize, quantize
@@ -24,6 +25,7 @@ __all__ = [
     "Audit",
     "AuditReport",
     "AuditWarning",
+    "BackwardHandle",
     "CheckpointError",
     "Health",
     "Lion",
@@ -33,6 +35,7 @@ __all__ = [
     "RMSprop",
     "dequantize",
     "quantize",
+    "step_in_backward",
 ]
 
 

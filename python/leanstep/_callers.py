@@ -32,6 +32,11 @@ def is_creating_state() -> bool:
     return any(frame.f_globals["__name__"] == module for frame in _frames_of("_init_optim_state"))
 
 
+def is_in_reentrant_checkpoint() -> bool:
+    """Whether this backward pass is an inner one, over a segment that activation checkpointing has recomputed."""
+    return any(frame.f_globals["__name__"] == "torch.utils.checkpoint" for frame in _frames_of("backward"))
+
+
 class TrueExceptForLightning:
     """The value of ``_step_supports_amp_scaling``.
 

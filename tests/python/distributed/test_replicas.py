@@ -137,3 +137,22 @@ def test_a_consolidated_checkpoint_resumes_bit_for_bit_on_any_number_of_ranks(ra
     for world, wrapped in ((2, True), (3, True), (1, False)):
         for weights in ranks(world, check_zero_resumes, case, path, wrapped):
             assert_identical(weights, expected)
+
+
+def check_stepping_in_backward_is_refused(wrap_first):
+    model = Weights()
+    wrapped = DistributedDataParallel(model) if wrap_first else None
+    opt, before = leanstep.AdamW(model.parameters()), weights_of(model)
+
+    def start():
+        leanstep.step_in_backward(opt)
+        backward(wrapped or DistributedDataParallel(model), 0)
+
+    with pytest.raises(ValueError, match="cannot work with DistributedDataParallel"):
+        start()
+    assert_identical(weights_of(model), before)
+
+
+@pytest.mark.parametrize("wrap_first", [True, False])
+def test_stepping_in_backward_is_refused(ranks, wrap_first):
+    ranks(2, check_stepping_in_backward_is_refused, wrap_first)

@@ -1,0 +1,187 @@
+"""``step_in_backward``: updates each parameter as its gradient arrives, so that gradients never pile up."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from leanstep._callers import is_in_reentrant_checkpoint
+from leanstep._shards import is_dtensor
+from leanstep.optim import Optimizer
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
+
+_SCALER = (
+    "step_in_backward cannot work with a GradScaler, which has to see every gradient before any is applied. Train in "
+    "bf16, which needs no scaler, or step as usual"
+)
+_RANKS = (
+    "step_in_backward cannot work with {}: a weight would step before its gradient is averaged over the ranks. Step "
+    "as usual"
+)
+
+
+def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
+    """From now on, ``backward()`` steps each parameter and frees its gradient. The weights are those of a usual step.
+
+    ``optimizer.step()`` and ``zero_grad()`` may stay in the loop, where they have nothing left to do.
+
+    Example:
+        >>> handle = leanstep.step_in_backward(opt)
+        >>> handle.remove()
+    """
+    if not isinstance(optimizer, Optimizer):
+        kind = type(optimizer)
+        raise TypeError(f"step_in_backward takes one of leanstep's optimizers, not {kind.__module__}.{kind.__name__}")
+    return BackwardHandle(optimizer)
+
+
+class BackwardHandle:
+    """Pauses or ends what ``step_in_backward`` began. Dropping the handle changes nothing."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        if optimizer._owner.before_plain_step is not None:
+            raise ValueError("this optimizer already steps in backward. Use the handle that it has, or remove() that")
+        self._optimizer = optimizer
+        self._hooks: dict[int, RemovableHandle] = {}  # by position
+        self._lock = threading.RLock()  # autograd has a thread for each device
+        self._paused = self._removed = self._surveyed = self._stepping = False
+        self._check_options()
+        self._check_surroundings(scalers=False)
+        self._attach()
+        optimizer._owner.before_plain_step = self._before_plain_step
+
+    def pause(self) -> None:
+        """Lets gradients accumulate. The first backward pass after ``resume`` steps on their sum."""
+        self._require_attached()
+        self._paused = True
+
+    def resume(self) -> None:
+        self._require_attached()
+        self._paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """``pause`` for the length of a ``with`` block."""
+        before = self._paused
+        self.pause()
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def remove(self) -> None:
+        """Goes back to usual steps."""
+        if not self._removed:
+            self._removed = True
+            for hook in self._hooks.values():
+                hook.remove()
+            self._finish_step()
+            self._optimizer._owner.before_plain_step = None
+
+    def _require_attached(self) -> None:
+        if self._removed:
+            raise ValueError("this handle has been removed. Call step_in_backward again for a new one")
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self._optimizer.param_groups for param in group["params"]]
+
+    def _attach(self) -> None:
+        """Also called after each step, for parameters that have been added or unfrozen."""
+        for position, param in enumerate(self._params()):
+            if param.requires_grad and position not in self._hooks:
+                self._hooks[position] = param.register_post_accumulate_grad_hook(
+                    functools.partial(self._step, position)
+                )
+
+    def _check_options(self) -> None:
+        shared = self._optimizer.param_groups[0]
+        if shared["max_grad_norm"] is not None:
+            raise ValueError(
+                f"step_in_backward cannot work with max_grad_norm={shared['max_grad_norm']} (LAMB's default is 1.0), "
+                "which needs every gradient before any is applied. Pass max_grad_norm=None, or step as usual"
+            )
+        if shared["nonfinite"] != "skip_element":
+            raise ValueError(
+                f"step_in_backward cannot work with nonfinite={shared['nonfinite']!r}, which needs every gradient "
+                'before any is applied. Use "skip_element", or step as usual'
+            )
+        if self._optimizer._owner.observers:
+            raise ValueError("an Audit cannot follow step_in_backward. Remove one of them")
+
+    def _check_surroundings(self, *, scalers: bool) -> None:
+        """Neither DDP nor GradScaler tells an optimizer of itself before backward, so this looks for living ones."""
+        params = self._params()
+        if self._optimizer._owner.process_group is not None or any(map(is_dtensor, params)):
+            raise ValueError(_RANKS.format("ZeRO or sharded parameters"))
+        if _find_obstacle(params, scalers):
+            gc.collect()  # it may be garbage
+            if message := _find_obstacle(params, scalers):
+                raise ValueError(message)
+
+    def _step(self, position: int, param: Tensor) -> None:
+        with self._lock:
+            if self._paused or param.grad is None:
+                return
+            self._check_options()
+            if not self._surveyed:
+                self._check_surroundings(scalers=True)
+                self._surveyed = True
+            if is_in_reentrant_checkpoint():
+                raise ValueError(
+                    "step_in_backward cannot work with reentrant activation checkpointing, under which a shared weight "
+                    "would step on part of its gradient. Pass use_reentrant=False"
+                )
+            # Once for each parameter: a pass that ends in an error drops its callbacks, and the next one needs its own.
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+            self._step_one(position, param)
+
+    def _step_one(self, position: int, param: Tensor) -> None:
+        self._stepping = True
+        with torch.no_grad(), self._optimizer._owner.part_of_a_step():
+            self._optimizer._call_op(only=position)
+        param.grad = None
+
+    def _after_backward(self) -> None:
+        with self._lock:
+            if not self._stepping:
+                return
+            for position, param in enumerate(self._params()):
+                if param.grad is not None:  # from while it was paused, or it has no hook yet
+                    self._step_one(position, param)
+            self._attach()
+            self._finish_step()
+
+    def _finish_step(self) -> None:
+        self._stepping = False
+        self._optimizer._owner.finish_parts()
+
+    def _before_plain_step(self) -> bool:
+        """Whether ``optimizer.step()`` has anything to do."""
+        if hasattr(self._optimizer, "found_inf"):
+            raise ValueError(_SCALER)
+        self._attach()
+        return any(param.grad is not None for param in self._params())
+
+
+def _find_obstacle(params: list[Tensor], scalers: bool) -> str | None:
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    wrappers = (torch.nn.parallel.DistributedDataParallel, *filter(None, [fsdp]))
+    own = set(map(id, params))
+    found: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), (*wrappers, torch.amp.GradScaler))]
+    for each in found:
+        if isinstance(each, wrappers):
+            if not own.isdisjoint(map(id, each.parameters())):
+                return _RANKS.format(type(each).__name__)
+        elif scalers and getattr(each, "_scale", None) is not None:
+            return f"{_SCALER}. (This process has a GradScaler that has scaled a loss; delete it if it is not in use.)"
+    return None

@@ -1,0 +1,221 @@
+"""step_in_backward: the weights of a usual step, no gradient left behind, and an error for what cannot work."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
+from torch.utils.checkpoint import checkpoint
+
+import leanstep
+from support.cases import BY_ID, every_case_and_four_bits
+from support.runs import assert_identical, noise, snapshot
+
+pytestmark = pytest.mark.filterwarnings("error:.*(lr_scheduler.step|optimizer.step).*")
+
+
+class Tied(nn.Module):
+    """Its first weight is also its last, and `middle` runs twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.outer = nn.Parameter(noise((40, 130), 0, 0.1))
+        self.middle, self.bias = nn.Parameter(noise((130, 130), 1, 0.1)), nn.Parameter(noise((130,), 2, 0.1))
+        self.optional = nn.Parameter(noise((130,), 3, 0.1))
+
+    def layer(self, x):
+        return (x @ self.middle + self.bias).tanh()
+
+    def forward(self, batch, optional=True, **checkpointing):
+        x = noise((4, 40), batch).to(self.outer) @ self.outer
+        for _ in range(2):
+            x = checkpoint(self.layer, x, **checkpointing) if checkpointing else self.layer(x)
+        return ((x * self.optional if optional else x) @ self.outer.t()).float().square().mean()
+
+
+def build(case=BY_ID["adamw"], device="cpu", dtype=torch.float32, **options):
+    model = Tied().to(device, dtype)
+    named = list(model.named_parameters())
+    groups = [{"params": named[:2]}, {"params": named[2:], "weight_decay": 0.0}]
+    return model, case.build(groups, **{"max_grad_norm": None, **options})
+
+
+def no_gradients(model):
+    return all(p.grad is None for p in model.parameters())
+
+
+@every_case_and_four_bits
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def test_weights_and_state_are_those_of_a_usual_step(case, dtype, device):
+    (model, opt), (twin, usual) = build(case, device, dtype), build(case, device, dtype)
+    schedulers = [OneCycleLR(each, case.options["lr"], total_steps=6, cycle_momentum=False) for each in (opt, usual)]
+    leanstep.step_in_backward(opt)
+    for step in range(5):
+        model(step, optional=step != 2).backward()
+        assert no_gradients(model)
+        twin(step, optional=step != 2).backward()
+        usual.step()
+        usual.zero_grad()
+        for scheduler in schedulers:
+            scheduler.step()
+        assert_identical(snapshot(opt), snapshot(usual))
+    assert not torch.equal(model.outer, Tied().to(device, dtype).outer)
+
+
+def test_each_gradient_is_freed_before_the_next_arrives(device):
+    layers = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(5))).to(device)
+    alive = []
+    for p in layers.parameters():
+        p.register_post_accumulate_grad_hook(
+            lambda _: alive.append(sum(q.grad is not None for q in layers.parameters()))
+        )
+    leanstep.step_in_backward(leanstep.AdamW(layers.parameters()))
+    layers(torch.ones(8, device=device)).sum().backward()
+    assert alive == [1] * 5
+
+
+def test_pausing_accumulates_and_an_unchanged_loop_takes_one_step(device):
+    (model, opt), (twin, usual) = build(device=device), build(device=device)
+    handle = leanstep.step_in_backward(opt)
+    for step in range(0, 9, 3):
+        with handle.paused():
+            model(step).backward()
+        handle.pause()
+        model(step + 1).backward()
+        handle.resume()
+        model(step + 2, optional=False).backward()  # `optional` has only the earlier gradients
+        assert no_gradients(model)
+        for batch in range(3):
+            twin(step + batch, optional=batch < 2).backward()
+        for each in (opt, usual):
+            each.step()
+            each.zero_grad()
+        assert_identical(snapshot(opt), snapshot(usual))
+
+
+def test_after_removal_steps_are_usual_and_it_can_start_again():
+    (model, opt), (twin, usual) = build(), build()
+    handle = leanstep.step_in_backward(opt)
+    with pytest.raises(ValueError, match="already steps in backward"):
+        leanstep.step_in_backward(opt)
+    model(0).backward()
+    handle.remove()
+    handle.remove()
+    model(1).backward()
+    assert not no_gradients(model)
+    opt.step()
+    opt.zero_grad()
+    with pytest.raises(ValueError, match="has been removed"):
+        handle.pause()
+    leanstep.step_in_backward(opt)
+    model(2).backward()
+    for step in range(3):
+        twin(step).backward()
+        usual.step()
+        usual.zero_grad()
+    assert_identical(snapshot(opt), snapshot(usual))
+
+
+def test_it_follows_a_loaded_checkpoint_and_a_weight_that_is_unfrozen():
+    (model, opt), (twin, usual) = build(), build()
+    model.middle.requires_grad = twin.middle.requires_grad = False
+    leanstep.step_in_backward(opt)
+    for step in range(4):
+        model(step).backward()
+        twin(step).backward()
+        usual.step()
+        usual.zero_grad()
+        opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+        model.middle.requires_grad = twin.middle.requires_grad = True
+    assert_identical(snapshot(opt), snapshot(usual))
+
+
+def test_adafactors_relative_step_size_reaches_loggers():
+    model = Tied()
+    opt = leanstep.Adafactor.relative(model.parameters(), warmup_init=True)
+    leanstep.step_in_backward(opt)
+    for step in range(3):
+        model(step).backward()
+    assert opt.param_groups[0]["lr"] == pytest.approx(3 * 0.01 / 10_000)
+
+
+def test_a_backward_pass_counts_as_one_step_towards_giving_up():
+    model, opt = build(nonfinite_patience=3)
+    leanstep.step_in_backward(opt)
+    model(0).backward()
+    before = [p.detach().clone() for p in model.parameters()]
+    with pytest.warns(leanstep.NonFiniteWarning, match="'outer'"):
+        (model(1) * math.nan).backward()
+    opt.step()  # has nothing to do, and must not pass for a sound step
+    (model(2) * math.nan).backward()
+    with pytest.raises(leanstep.NonFiniteError, match=r"3 steps in a row.*first bad step was 2"):
+        (model(3) * math.nan).backward()
+    assert_identical([p.detach() for p in model.parameters()], before)
+
+
+def test_activation_checkpointing_works_unless_it_is_reentrant():
+    (model, opt), (twin, usual) = build(), build()
+    leanstep.step_in_backward(opt)
+    model(0, use_reentrant=False).backward()
+    twin(0).backward()
+    usual.step()
+    assert_identical(snapshot(opt), snapshot(usual))
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        model(1, use_reentrant=True).backward()
+    assert torch.equal(model.middle, twin.middle)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_grad_norm": 1.0}, "max_grad_norm=None"),
+        ({"nonfinite": "skip_step"}, "skip_step"),
+        ({"nonfinite": "raise"}, "raise"),
+    ],
+)
+def test_options_that_need_all_gradients_are_refused_whenever_they_are_set(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        leanstep.step_in_backward(build(**options)[1])
+    model, opt = build()
+    leanstep.step_in_backward(opt)
+    for group in opt.param_groups:
+        group.update(options)
+    with pytest.raises(ValueError, match=cause):
+        model(0).backward()
+    assert_identical(model.state_dict(), Tied().state_dict())
+
+
+def test_lambs_default_clipping_an_audit_and_other_optimizers_are_refused():
+    with pytest.raises(ValueError, match="LAMB's default"):
+        leanstep.step_in_backward(leanstep.LAMB(Tied().parameters()))
+    with pytest.raises(TypeError, match=r"torch\.optim"):
+        leanstep.step_in_backward(torch.optim.AdamW(Tied().parameters()))
+    opt = build()[1]
+    leanstep.Audit(opt)
+    with pytest.raises(ValueError, match="Audit"):
+        leanstep.step_in_backward(opt)
+
+
+def test_a_grad_scaler_is_refused_before_a_scaled_gradient_is_applied():
+    model, opt = build()
+    leanstep.step_in_backward(opt)
+    scaler = torch.amp.GradScaler("cpu")
+    try:
+        with pytest.raises(ValueError, match="GradScaler"):
+            scaler.scale(model(0)).backward()
+        with pytest.raises(ValueError, match="GradScaler"):
+            scaler.step(opt)
+    finally:
+        scaler._scale = None  # a traceback may keep it alive, for later tests to find
+    assert_identical(model.state_dict(), Tied().state_dict())
+
+
+def test_a_disabled_grad_scaler_is_no_obstacle():
+    model, opt = build()
+    leanstep.step_in_backward(opt)
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    scaler.scale(model(0)).backward()
+    scaler.step(opt)
+    assert opt.state[model.outer]["step"] == 1
