@@ -258,3 +258,19 @@ def test_a_task_without_built_in_text_asks_for_data(capsys):
     pytest.importorskip("charset_normalizer")
     assert main(["finetune", "--task", "seq2seq"]) == 2
     assert "needs --data, with columns 'source' and 'target'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_widened_products_are_the_exact_ones_rounded_once(dtype):
+    from leanstep.cli.finetune.products import WidenedProducts
+
+    # Sums of products of these integers are exact in float32, and need rounding in 16 bits.
+    x, weight, bias = (
+        torch.randint(-20, 20, shape, generator=torch.Generator().manual_seed(0)) for shape in [(9, 64), (7, 64), (7,)]
+    )
+    narrow = weight.to(dtype).requires_grad_()
+    with WidenedProducts():
+        y = torch.nn.functional.linear(x.to(dtype), narrow, bias.to(dtype))
+        y.backward(x[:, :7].to(dtype))
+    assert torch.equal(y, (x @ weight.t() + bias).to(dtype))
+    assert torch.equal(narrow.grad, (x[:, :7].t() @ x).to(dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerStat
 from transformers.trainer_utils import EvalLoopOutput
 
 from leanstep.cli.errors import CommandError
+from leanstep.cli.finetune.products import products_for
 
 
 class DivergedError(Exception):
@@ -45,10 +47,21 @@ class GuardedTrainer(Trainer):
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = super().training_step(*args, **kwargs)
+        with self._products():
+            loss = super().training_step(*args, **kwargs)
         if not loss.isfinite():
             raise DivergedError(f"the loss is {loss.item()}, {self._cause()}")
         return loss
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._products():
+            return super().prediction_step(*args, **kwargs)
+
+    def _products(self) -> contextlib.AbstractContextManager[Any]:
+        assert self.model is not None
+        if self.args.torch_compile:  # a dispatch mode would turn compilation off
+            return contextlib.nullcontext()
+        return products_for(self.args.device, torch.bfloat16 if self.args.bf16 else next(self.model.parameters()).dtype)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Score every held-out example, even under --dataloader_drop_last."""

@@ -1,0 +1,38 @@
+"""Makes 16-bit models practical on processors that have no 16-bit arithmetic.
+
+There torch multiplies bf16 and fp16 matrices about ten times slower than fp32 ones. Widening the operands and rounding
+the product once is what tensor cores do, so the run stays a 16-bit one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
+
+
+class WidenedProducts(TorchDispatchMode):
+    """Works below autograd, which therefore keeps no fp32 copy of a weight."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func in _PRODUCTS and args[0].dtype in (torch.bfloat16, torch.float16):
+            product: Tensor = func(*(operand.float() for operand in args), **(kwargs or {}))
+            return product.to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def products_for(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
+    """The context in which to run a model that computes in ``dtype``."""
+    if device.type != "cpu" or dtype == torch.float32:
+        return contextlib.nullcontext()
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    is_native = getattr(torch.ops.mkldnn, name, None)
+    return contextlib.nullcontext() if is_native is not None and is_native() else WidenedProducts()
