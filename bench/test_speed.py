@@ -18,7 +18,7 @@ from workload import LORA, TWO_LAYERS, Shapes, Workload
 class Gate:
     id: str
     optimizer: str
-    rival: str  # "fused" for torch's, "bitsandbytes", or "oracle" for the package that the optimizer follows
+    rival: str  # "fused" for torch's, "bitsandbytes", "oracle" for the package that it follows, or "module:class"
     cpu: float | None
     cuda: float | None = None
     options: dict[str, Any] = field(default_factory=dict)  # for both
@@ -29,13 +29,16 @@ class Gate:
 
 
 GATES = (
-    Gate("adamw-vs-torch", "AdamW", "fused", cpu=1.4, cuda=1.0),
+    Gate("adamw-vs-torch", "AdamW", "fused", cpu=1.4, cuda=1.5),
     Gate("adamw-vs-bitsandbytes", "AdamW", "bitsandbytes", cpu=20, cuda=1.0, rounds=5),
-    Gate("adamw-bf16-vs-torch", "AdamW", "fused", cpu=1.0, cuda=1.0, dtype=torch.bfloat16),
+    Gate("adamw-vs-torchao", "AdamW", "torchao.optim:AdamW8bit", None, cuda=1.0),
+    Gate("adamw-vs-flashoptim", "AdamW", "flashoptim:FlashAdamW", None, cuda=1.0, dtype=torch.bfloat16),
+    Gate("adamw-4bit-vs-torch", "AdamW", "fused", None, own_options={"state_bits": 4}),
+    Gate("adamw-bf16-vs-torch", "AdamW", "fused", cpu=1.0, cuda=1.2, dtype=torch.bfloat16),
     Gate("adamw-bf16-master24-vs-torch", "AdamW", "fused", None, dtype=torch.bfloat16, own_options={"master_bits": 24}),
     Gate("adamw-fp16-vs-torch", "AdamW", "fused", None, dtype=torch.float16),
     Gate("adamw-clipping-vs-torch-unclipped", "AdamW", "fused", None, own_options={"max_grad_norm": 1.0}),
-    Gate("adamw-lora-vs-torch", "AdamW", "fused", None, shapes=LORA, rounds=101),
+    Gate("adamw-lora-vs-torch", "AdamW", "fused", cpu=1.0, shapes=LORA, rounds=101),
     Gate("sgd-momentum-vs-torch", "SGD", "fused", cpu=1.0, cuda=1.0, options={"momentum": 0.9}),
     Gate("sgd-vs-torch", "SGD", "fused", None),  # no state: both move the same bytes
     Gate("lion-vs-lion-pytorch", "Lion", "oracle", cpu=4, cuda=1.0, rounds=9),
@@ -44,7 +47,10 @@ GATES = (
 )
 
 
-def rival_class(gate: Gate) -> Callable[..., torch.optim.Optimizer]:
+def rival_class(gate: Gate, device: torch.device) -> Callable[..., torch.optim.Optimizer]:
+    if ":" in gate.rival:
+        module, name = gate.rival.split(":")
+        return getattr(pytest.importorskip(module), name) if device.type == "cuda" else pytest.skip("a rival on GPUs")
     if gate.rival == "fused":
         return functools.partial(getattr(torch.optim, gate.optimizer), fused=True)
     if gate.rival == "bitsandbytes":
@@ -54,7 +60,7 @@ def rival_class(gate: Gate) -> Callable[..., torch.optim.Optimizer]:
 
 @pytest.mark.parametrize("gate", GATES, ids=lambda gate: gate.id)
 def test_step(gate: Gate, device: torch.device, short: bool, race: Callable[..., None]) -> None:
-    rival = rival_class(gate)
+    rival = rival_class(gate, device)
     shapes = TWO_LAYERS if short and gate.shapes is ROBERTA_BASE else gate.shapes
     work = Workload(shapes, gate.dtype, device)
     ours = work.warm_up(getattr(leanstep, gate.optimizer)(work.params, **gate.options, **gate.own_options))

@@ -1,5 +1,6 @@
 """Parameters and gradients to time a step on."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +15,7 @@ LORA = ((8, 768), (768, 8)) * 200
 
 
 class Workload:
-    """Weights with gradients that `refresh` draws anew.
+    """Weights, in one buffer, with gradients that `refresh` draws anew.
 
     A gradient that never changed would leave every moment proportional to it, which is unlike training.
     """
@@ -23,21 +24,22 @@ class Workload:
         generator = torch.Generator().manual_seed(0)
         self._noise = torch.randn(1 << 20, generator=generator).to(device, dtype)
         self._offset = 0
-        self.params = [torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device)) for shape in shapes]
-        for param in self.params:
-            self._fill(param.detach(), 0.02)
-            param.grad = torch.empty_like(param)
+        sizes = [math.prod(shape) for shape in shapes]
+        self.weights, self.grads = (torch.empty(sum(sizes), dtype=dtype, device=device) for _ in range(2))
+        self.params = []
+        for shape, weight, grad in zip(shapes, self.weights.split(sizes), self.grads.split(sizes), strict=True):
+            self.params.append(torch.nn.Parameter(weight.view(shape)))
+            self.params[-1].grad = grad.view(shape)
+        self._fill(self.weights, 0.02)
         self.refresh()
 
     def _fill(self, tensor: Tensor, scale: float) -> None:
-        for piece in tensor.view(-1).split(1 << 19):
+        for piece in tensor.split(1 << 19):
             self._offset = (self._offset + 100_003) % (1 << 19)
             torch.mul(self._noise[self._offset : self._offset + len(piece)], scale, out=piece)
 
     def refresh(self) -> None:
-        for param in self.params:
-            assert param.grad is not None
-            self._fill(param.grad, 1e-3)
+        self._fill(self.grads, 1e-3)
 
     def warm_up(self, optimizer: torch.optim.Optimizer, steps: int = 8) -> torch.optim.Optimizer:
         for _ in range(steps):

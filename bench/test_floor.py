@@ -1,0 +1,77 @@
+"""Each optimizer's speed as a share of its floor's, and how its time grows with the size of a tensor."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+
+import leanstep
+from floor import floor_of
+from support.shapes import ROBERTA_BASE
+from workload import LORA, TWO_LAYERS, Shapes, Workload
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "AdamW": {},
+    "AdamW-4bit": {"state_bits": 4},
+    "Lion": {},
+    "SGD": {"momentum": 0.9},
+    "LAMB": {},
+    "Adafactor": {},
+    "RMSprop": {},
+    "Adagrad": {},
+    "AdEMAMix": {},
+    "LARS": {"momentum": 0.9, "weight_decay": 0.01},
+}
+# On roberta-base's shapes. The aim on a CPU is 0.7; docs/performance.md says what keeps a slow one from it.
+CPU_GATES = {"Lion": 0.7, "SGD": 0.7, "LAMB": 0.7, "Adafactor": 0.7}
+
+ROWS = math.ceil(sum(map(math.prod, ROBERTA_BASE)) / 4096)
+MODELS: dict[str, Shapes] = {"roberta": ROBERTA_BASE, "lora": LORA, "huge": ((10 * ROWS, 4096),)}
+HUGE_NEEDS = 18e9  # bytes
+
+
+def build(name: str, work: Workload, steps: int = 8) -> torch.optim.Optimizer:
+    return work.warm_up(getattr(leanstep, name.partition("-")[0])(work.params, **OPTIONS[name]), steps)
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info()[1]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@pytest.fixture(scope="module")
+def work(model: str, device: torch.device, short: bool) -> Workload:
+    if model == "huge" and (short or memory_of(device) < HUGE_NEEDS):
+        pytest.skip(f"needs the full benchmark, and {HUGE_NEEDS / 1e9:.0f} GB")
+    return Workload(TWO_LAYERS if short and model == "roberta" else MODELS[model], torch.float32, device)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("model", MODELS, scope="module")
+def test_floor(name: str, model: str, work: Workload, device: torch.device, race: Callable[..., None]) -> None:
+    optimizer = build(name, work, {"roberta": 4, "lora": 8, "huge": 1}[model])
+    gate = CPU_GATES.get(name) if model == "roberta" and device.type == "cpu" else None
+    race(optimizer.step, floor_of(optimizer, work), gate, {"roberta": 9, "lora": 51, "huge": 1}[model])
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+@pytest.mark.parametrize("model", ["huge"], scope="module")
+def test_growth(name: str, work: Workload, device: torch.device, race: Callable[..., None]) -> None:
+    """One step on the huge tensor against ten on one of a tenth of its size."""
+    huge, small = build(name, work, 2), build(name, Workload(((ROWS, 4096),), torch.float32, device), 2)
+    race(huge.step, lambda: [small.step() for _ in range(10)], 0.8, 3)
+
+
+def test_bandwidth(device: torch.device, race: Callable[..., None]) -> None:
+    """AdamW against a copy that moves as many bytes."""
+    if device.type != "cuda":
+        pytest.skip("on a CPU a copy also reads what it overwrites")
+    work = Workload(ROBERTA_BASE, torch.float32, device)
+    optimizer: Any = build("AdamW", work)
+    moved = 3 * work.weights.nbytes + 2 * optimizer.state_bytes()
+    source, target = (torch.zeros(moved // 2, dtype=torch.uint8, device=device) for _ in range(2))
+    race(optimizer.step, lambda: target.copy_(source), 0.85, 21)
