@@ -86,7 +86,7 @@ def _new_codes(values: Tensor, format: str, *_: Any) -> tuple[Tensor, Tensor]:
     if format not in _FORMATS:
         raise ValueError(f"there is no format {format!r}: choose from {', '.join(_FORMATS)}")
     header_shape = _native.header_shape(_FORMATS[format], [int(size) for size in values.shape])
-    codes = values.new_empty(code_shape(format, values.shape), dtype=_code_dtype(format))
+    codes = values.new_zeros(code_shape(format, values.shape), dtype=_code_dtype(format))  # 4-bit rows may be padded
     return codes, values.new_empty(header_shape, dtype=torch.int32)
 
 

@@ -139,6 +139,7 @@ def test_the_packing_is_as_documented(shape, device):
     values, ones = noise(shape, 0).to(device), torch.ones(shape, device=device)
     codes, header = leanstep.quantize(values, "ratio", bits=4, second_moment=ones)
     assert codes.shape == SHAPES[shape]
+    assert not codes.numel() or not codes.reshape(len(header), -1)[:, -(-values.numel() // len(header) // 2) :].any()
     decoded = leanstep.dequantize(codes, header, second_moment=ones, shape=shape)
     if not values.numel():
         return
@@ -197,6 +198,22 @@ def test_a_run_can_change_its_bits(case, saved_bits, live_bits, device):
             assert relative_error(second.moments(p)[name], moment) < (0.2 if live_bits == 4 else 0.02)
     first.param_groups[0]["state_bits"] = live_bits
     assert_identical(snapshot(run(first, 2, start=5)), snapshot(run(second, 2, start=5)))
+
+
+@pytest.mark.parametrize("state_bits", [4, 8])
+def test_conversion_keeps_the_update_of_a_stretched_block(state_bits, device):
+    p, grad = torch.zeros(16, 256, device=device), torch.full((16, 256), 1e-5, device=device)
+    grad[:, 0], grad[:, 1] = 1, torch.logspace(-5, 0, 16)
+    p.grad, opt = grad, leanstep.AdamW([p], lr=0.0, state_bits=32)
+    opt.step()
+    opt.state[p]["step"].fill_(10_000)
+    opt.state[p]["exp_avg"].copy_(grad)
+    opt.state[p]["exp_avg_sq"].copy_(grad.square())
+    opt.param_groups[0].update(lr=1.0, state_bits=state_bits)
+    opt.step()
+    # A root that was rounded far down still inflates the new gradient's share, by at most 0.1 / sqrt(0.001).
+    assert p.abs().max() < (0.9 + 3.17 if state_bits == 4 else 1.05)
+    assert p.abs().median() == pytest.approx(1, abs=0.02)
 
 
 def test_state_goes_to_torch_and_back(device):

@@ -23,7 +23,7 @@ enum class Format : std::uint8_t {
 };
 
 // For the quantized formats, given the shape of the values. Codes have that shape too, except that 4-bit ones lie two
-// to a byte, and have one dimension halved. Headers are row-major int32.
+// to a byte, and have one dimension halved; bytes that a row has to spare are not written. Headers are row-major int32.
 DType code_dtype(Format format);
 Dims code_shape(Format format, const Dims& shape);
 Dims header_shape(Format format, const Dims& shape);

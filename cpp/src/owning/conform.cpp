@@ -109,7 +109,9 @@ void convert_moment(const State& to, const State& from, const std::string& name,
   if (!stored) {
     copy_values(target, values.tensor(), name);
   } else if (is_ratio(stored->format)) {
-    quantize(values.tensor(), *stored, decode(to, kSecondMoment, target, execution).tensor(), std::nullopt, execution);
+    // Against v before it is rounded, as in a step: that keeps the update, where keeping m could inflate it.
+    quantize(values.tensor(), *stored, decode(from, kSecondMoment, target, execution).tensor(), std::nullopt,
+             execution);
   } else {
     quantize(values.tensor(), *stored, std::nullopt, std::nullopt, execution);
   }
@@ -161,8 +163,7 @@ State conform(State old, const std::vector<StateSpec>& specs, const Dims& weight
 
   State state = State::initial(specs);
   *static_cast<std::int64_t*>(tensor_in(state, "step").data) = steps;
-  // Backwards, because a ratio is listed before the second moment that it needs.
-  for (std::size_t i = specs.size(); i-- > 0;) {
+  for (std::size_t i = 0; i < specs.size(); ++i) {
     const std::string& name = specs[i].name;
     const std::optional<Tensor> source = old.find(name);
     if (!source || name == "step") continue;

@@ -98,14 +98,15 @@ def convert(old: Mapping[str, Any], specs: Sequence[Spec], param: Tensor, key: i
     """``conform`` for state that has been checked."""
     new = allocate(specs, param, whole_number(old.get("key", key), "key", LARGEST_KEY))
     new["step"].fill_(whole_number(old["step"], "step"))
-    for name in sorted(moment_names(specs), key=lambda name: name == "exp_avg"):  # last, as a ratio needs v
+    for name in moment_names(specs):
         if _is_stored_alike(old, new, name):
             for part in new.keys() & {name, name + HEADER}:
                 local(new[part]).copy_(local(old[part]))
         elif (values := _read(old, name, local(param))) is None:
             continue
         elif name + HEADER in new:
-            second = decode(new, "exp_avg_sq", local(param)) if format_in(new, name).startswith("ratio") else None
+            # Against v before it is rounded, as in a step: that keeps the update, where keeping m could inflate it.
+            second = _read(old, "exp_avg_sq", local(param)) if format_in(new, name).startswith("ratio") else None
             encode_into(local(new[name]), local(new[name + HEADER]), values, second)
         else:
             local(new[name]).copy_(values)
