@@ -32,9 +32,9 @@ def is_creating_state() -> bool:
     return any(frame.f_globals["__name__"] == module for frame in _frames_of("_init_optim_state"))
 
 
-def is_in_reentrant_checkpoint() -> bool:
-    """Whether this backward pass is an inner one, over a segment that activation checkpointing has recomputed."""
-    return any(frame.f_globals["__name__"] == "torch.utils.checkpoint" for frame in _frames_of("backward"))
+def is_in_nested_backward() -> bool:
+    """Whether an autograd function has started this backward pass from within another."""
+    return any(find_caller("torch.autograd.function", "BackwardCFunction", name) for name in ("apply", "apply_boxed"))
 
 
 class TrueExceptForLightning:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from leanstep._callers import is_in_reentrant_checkpoint
+from leanstep._callers import is_in_nested_backward
 from leanstep._shards import is_dtensor
+from leanstep._step.owner import backward_owners
 from leanstep.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -49,16 +50,16 @@ class BackwardHandle:
     """Pauses or ends what ``step_in_backward`` began. Dropping the handle changes nothing."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        if optimizer._owner.before_plain_step is not None:
+        if optimizer._owner.backward is not None:
             raise ValueError("this optimizer already steps in backward. Use the handle that it has, or remove() that")
         self._optimizer = optimizer
-        self._hooks: dict[int, RemovableHandle] = {}  # by position
+        self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}  # by the parameter's id
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._paused = self._removed = self._surveyed = self._stepping = False
         self._check_options()
         self._check_surroundings(scalers=False)
         self._attach()
-        optimizer._owner.before_plain_step = self._before_plain_step
+        optimizer._owner.backward = self
 
     def pause(self) -> None:
         """Lets gradients accumulate. The first backward pass after ``resume`` steps on their sum."""
@@ -83,10 +84,11 @@ class BackwardHandle:
         """Goes back to usual steps."""
         if not self._removed:
             self._removed = True
-            for hook in self._hooks.values():
+            for key, (_, hook) in self._hooks.items():
                 hook.remove()
+                del backward_owners[key]
+            self._optimizer._owner.backward = None
             self._finish_step()
-            self._optimizer._owner.before_plain_step = None
 
     def _require_attached(self) -> None:
         if self._removed:
@@ -97,11 +99,16 @@ class BackwardHandle:
 
     def _attach(self) -> None:
         """Also called after each step, for parameters that have been added or unfrozen."""
-        for position, param in enumerate(self._params()):
-            if param.requires_grad and position not in self._hooks:
-                self._hooks[position] = param.register_post_accumulate_grad_hook(
-                    functools.partial(self._step, position)
+        for param in self._params():
+            if not param.requires_grad or id(param) in self._hooks:
+                continue
+            if (earlier := backward_owners.get(id(param))) and earlier.backward:
+                warnings.warn(
+                    "another optimizer stepped these parameters in backward, and no longer does", stacklevel=4
                 )
+                earlier.backward.remove()
+            self._hooks[id(param)] = param, param.register_post_accumulate_grad_hook(self._step)
+            backward_owners[id(param)] = self._optimizer._owner
 
     def _check_options(self) -> None:
         shared = self._optimizer.param_groups[0]
@@ -128,18 +135,19 @@ class BackwardHandle:
             if message := _find_obstacle(params, scalers):
                 raise ValueError(message)
 
-    def _step(self, position: int, param: Tensor) -> None:
+    def _step(self, param: Tensor) -> None:
         with self._lock:
-            if self._paused or param.grad is None:
+            position = next((i for i, each in enumerate(self._params()) if each is param), None)  # groups may be edited
+            if self._paused or position is None or param.grad is None:
                 return
             self._check_options()
             if not self._surveyed:
                 self._check_surroundings(scalers=True)
                 self._surveyed = True
-            if is_in_reentrant_checkpoint():
+            if is_in_nested_backward():
                 raise ValueError(
-                    "step_in_backward cannot work with reentrant activation checkpointing, under which a shared weight "
-                    "would step on part of its gradient. Pass use_reentrant=False"
+                    "step_in_backward cannot work with one backward pass inside another, as a shared weight would step "
+                    "on part of its gradient. For activation checkpointing, pass use_reentrant=False"
                 )
             # Once for each parameter: a pass that ends in an error drops its callbacks, and the next one needs its own.
             torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
@@ -177,7 +185,11 @@ def _find_obstacle(params: list[Tensor], scalers: bool) -> str | None:
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
     wrappers = (torch.nn.parallel.DistributedDataParallel, *filter(None, [fsdp]))
     own = set(map(id, params))
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()  # get_objects leaves out what is frozen
     found: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), (*wrappers, torch.amp.GradScaler))]
+    if frozen:
+        gc.freeze()
     for each in found:
         if isinstance(each, wrappers):
             if not own.isdisjoint(map(id, each.parameters())):

@@ -1,6 +1,7 @@
 """step_in_backward: the weights of a usual step, no gradient left behind, and an error for what cannot work."""
 
 import copy
+import gc
 import math
 
 import pytest
@@ -198,16 +199,20 @@ def test_lambs_default_clipping_an_audit_and_other_optimizers_are_refused():
         leanstep.step_in_backward(opt)
 
 
-def test_a_grad_scaler_is_refused_before_a_scaled_gradient_is_applied():
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_grad_scaler_is_refused_before_a_scaled_gradient_is_applied(frozen):
     model, opt = build()
     leanstep.step_in_backward(opt)
     scaler = torch.amp.GradScaler("cpu")
     try:
+        if frozen:
+            gc.freeze()
         with pytest.raises(ValueError, match="GradScaler"):
             scaler.scale(model(0)).backward()
         with pytest.raises(ValueError, match="GradScaler"):
             scaler.step(opt)
     finally:
+        gc.unfreeze()
         scaler._scale = None  # a traceback may keep it alive, for later tests to find
     assert_identical(model.state_dict(), Tied().state_dict())
 
@@ -219,3 +224,45 @@ def test_a_disabled_grad_scaler_is_no_obstacle():
     scaler.scale(model(0)).backward()
     scaler.step(opt)
     assert opt.state[model.outer]["step"] == 1
+
+
+def test_a_second_optimizer_takes_over_or_says_why_it_has_no_gradients():
+    p = nn.Parameter(torch.ones(3))
+    leanstep.step_in_backward(leanstep.SGD([p], lr=0.5))
+    second = leanstep.SGD([p], lr=0.125)
+    p.sum().backward()
+    with pytest.raises(ValueError, match="another optimizer steps it in backward"):
+        second.step()
+    with pytest.warns(UserWarning, match="no longer does"):
+        leanstep.step_in_backward(second)
+    p.sum().backward()
+    assert p.tolist() == [0.375] * 3
+
+
+def test_it_follows_groups_that_are_edited():
+    a, b, c = (nn.Parameter(torch.ones(3)) for _ in range(3))
+    opt = leanstep.SGD([{"params": [a]}, {"params": [b, c]}], lr=0.5)
+    leanstep.step_in_backward(opt)
+    del opt.param_groups[0]
+    (a + b + c).sum().backward()
+    assert [x[0].item() for x in (a, a.grad, b, c)] == [1, 1, 0.5, 0.5]
+
+
+def test_any_nested_backward_pass_is_refused():
+    p = nn.Parameter(torch.ones(3))
+
+    class Nesting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                p.sum().backward()
+            return grad
+
+    leanstep.step_in_backward(leanstep.SGD([p], lr=0.5))
+    with pytest.raises(ValueError, match="one backward pass inside another"):
+        Nesting.apply(torch.ones(1, requires_grad=True)).backward()
+    assert p.tolist() == [1] * 3

@@ -17,8 +17,12 @@ from leanstep._step.monitor import Monitor, StepFacts, label_of
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from leanstep.backward import BackwardHandle
+
 _handles = itertools.count(1)
 _owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+# The owner that steps a parameter in backward, by the parameter's id.
+backward_owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
 
 
 class Conditions(NamedTuple):
@@ -48,7 +52,7 @@ class Owner:
         self.labels: dict[int, str] = {}  # by position
         self.shards: dict[int, Shard] = {}
         self.observers: list[Observer] = []
-        self.before_plain_step: Callable[[], bool] | None = None  # set while the optimizer steps in backward
+        self.backward: BackwardHandle | None = None
         self._in_part = False
         self._parts: list[tuple[StepFacts, torch.device, int]] = []
         self._after_step = weakref.WeakMethod(after_step)  # an optimizer's memory must not wait for the collector

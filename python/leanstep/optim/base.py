@@ -14,7 +14,7 @@ from leanstep._callers import TrueExceptForLightning, find_caller
 from leanstep._devices import is_capturing
 from leanstep._step.monitor import Health, label_of
 from leanstep._step.op import pack_options
-from leanstep._step.owner import Owner
+from leanstep._step.owner import Owner, backward_owners
 from leanstep.optim import settings
 from leanstep.optim.groups import CheckedGroups, name_in, narrowed
 from leanstep.optim.settings import Group, Number
@@ -129,6 +129,11 @@ class Optimizer(CheckedGroups):
         for position, param in enumerate(group["params"], first):
             grad = param.grad
             if grad is None:
+                if backward_owners.get(id(param), self._owner) is not self._owner:
+                    raise ValueError(
+                        f"{label_of(position, name_in(group, position - first))} has no gradient, because another "
+                        "optimizer steps it in backward. Call remove() on that one's handle"
+                    )
                 continue
             if grad.layout is not torch.strided:
                 label = label_of(position, name_in(group, position - first))
@@ -227,7 +232,7 @@ class Optimizer(CheckedGroups):
             with torch.enable_grad():
                 loss = closure()
         try:
-            if self._owner.before_plain_step is None or self._owner.before_plain_step():
+            if self._owner.backward is None or self._owner.backward._before_plain_step():
                 with torch.no_grad():
                     self._call_op()
         except Exception as error:
