@@ -30,7 +30,7 @@ _FORMAT_BY_LOOK = {(_code_dtype(name), _header_words(name)): name for name in _F
 
 def format_of(code_dtype: torch.dtype, header_shape: Sequence[int]) -> str:
     """The name of a stored tensor's format, such as ``"square8"``."""
-    name = _FORMAT_BY_LOOK.get((code_dtype, header_shape[2])) if len(header_shape) == 3 else None
+    name = _FORMAT_BY_LOOK.get((code_dtype, int(header_shape[2]))) if len(header_shape) == 3 else None
     if name is None:
         raise ValueError(f"no format has {code_dtype} codes and a header of the shape {tuple(header_shape)}")
     return name

@@ -104,9 +104,11 @@ def test_a_fault_shows_with_every_kind_of_state_and_weights(monkeypatch, name, f
     assert [result for result in results if result.passed] == []
 
 
-def test_a_wrong_format_shows(monkeypatch):
-    monkeypatch.setattr(kernel_checks, "dequantize", lambda *args, **kw: 1.1 * leanstep.dequantize(*args, **kw))
-    assert [result.passed for result in kernel_checks.check_formats(CPU)] == [False] * 5
+@pytest.mark.parametrize(("four_bits", "gain", "count"), [(False, 1.1, 5), (True, 2, 3)])
+def test_a_wrong_format_shows(monkeypatch, four_bits, gain, count):
+    monkeypatch.setattr(kernel_checks, "dequantize", lambda *args, **kw: gain * leanstep.dequantize(*args, **kw))
+    results = [result for result in kernel_checks.check_formats(CPU) if (", 4 bits" in result.name) == four_bits]
+    assert [result.passed for result in results] == [False] * count
 
 
 @pytest.fixture
@@ -124,8 +126,8 @@ def test_a_mismatch_is_named_and_exits_with_1(monkeypatch, capsys):
     assert main(["doctor", "--device", "cpu"]) == 1
     out, err = capsys.readouterr()
     lines = [" ".join(line.split()) for line in out.splitlines()]
-    assert "Lion MISMATCH in 2 of 8 runs" in lines
-    assert sum("torch.float16 weights" in line for line in lines) == 2
+    assert "Lion MISMATCH in 3 of 12 runs" in lines
+    assert sum("torch.float16 weights" in line for line in lines) == 3
     assert any(line.startswith("LARS ok") for line in lines)
     assert "All checks passed" not in out
     assert "cpu" in err

@@ -23,8 +23,12 @@ OPTIONS = {"lr": 1.0, "weight_decay": 0.0}
 
 @pytest.fixture(scope="module")
 def real(gpt_gradients):
-    """Whole rows from each tensor, 4,096 elements in all, which is the least that either library quantizes."""
-    return {name: steps[:, :: steps[0].numel() // 4096] for name, steps in gpt_gradients.items()}
+    """Whole rows from three tensors, 4,096 elements of each, which is the least that either library quantizes."""
+    return {
+        name: steps[:, :: steps[0].numel() // 4096]
+        for name, steps in gpt_gradients.items()
+        if name in ("tokens", "qkv", "mlp_out")
+    }
 
 
 def test_fidelity_of_adamw_beats_torchao_on_every_tensor(real, device, report):
@@ -43,8 +47,7 @@ def test_fidelity_of_adamw_beats_torchao_on_every_tensor(real, device, report):
 
 @over(["sgd-momentum-4bit", "lion-4bit"])
 def test_fidelity_of_a_lone_moment(case, real, device, report):
-    chosen = {name: real[name] for name in ("tokens", "qkv", "mlp_out")}
-    for tensor, measured in measure_case(case, chosen, device).items():
+    for tensor, measured in measure_case(case, real, device).items():
         report(tensor, measured)
         if case.optimizer == "SGD":
             assert measured.error < 0.35

@@ -86,7 +86,7 @@ def classification():
 
 
 def test_multi_label_learns_with_lamb(finetune, multi_label):
-    run = finetune(*multi_label, "--optim", "leanstep_lamb", "--learning_rate", 0.02, "--max_steps", 100)
+    run = finetune(*multi_label, "--optim", "leanstep_lamb", "--learning_rate", 0.01, "--max_steps", 200)
     assert run.results["eval_micro_f1"] > 0.95 > 0.7 > run.results["baseline_micro_f1"]
     tag = transformers.pipeline("text-classification", str(run.folder), top_k=None)
     (answers,) = tag(["the sun is a very night of"])
