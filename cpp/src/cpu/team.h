@@ -51,8 +51,9 @@ class Team {
   template <class Start, class Finish>
   static LEANSTEP_INLINE int pipeline(const Block& block, Start start, Finish finish) {
     auto started = start(0);
+    const int last = slots(block) - 1;
     int slot = 0;
-    for (; slot + 1 < slots(block); ++slot) {
+    for (; slot < last; ++slot) {
       const auto next = start(slot + 1);
       if (__builtin_expect(!finish(slot, started), 0)) return slot;
       started = next;
@@ -76,7 +77,7 @@ class Team {
   template <int32_t kStep>
   static LEANSTEP_INLINE Ints ramp(int slot) {
     static constexpr Ramp<kStep> kRamp;
-    return load(kRamp.values + slot * kWidth);
+    return load(kRamp.values + start_of(slot));
   }
 
   static LEANSTEP_INLINE int32_t max(Ints x) { return fold<Greater>(x).v[0]; }
@@ -100,6 +101,8 @@ class Team {
     LEANSTEP_INLINE Reader(Team& team, const T* data, const Block& block)
         : data_(data + block.start), lookahead_(block.lookahead * sizeof(T)) {
       T* const padded = team.take<T>();
+      // Bytes fill so few cache lines that asking once a slot would mostly repeat itself.
+      for (int line = 0; sizeof(T) == 1 && line < kBlockSize; line += 64) prefetch(data_, lookahead_ + line);
       if (__builtin_expect(block.count % kWidth != 0, 0)) {
         copy_and_pad(padded, data_, block.count * sizeof(T), kWidth * sizeof(T));
         data_ = padded;
@@ -107,8 +110,8 @@ class Team {
     }
 
     LEANSTEP_INLINE auto operator[](int slot) const {
-      const T* const from = data_ + slot * kWidth;
-      prefetch(from, lookahead_);
+      const T* const from = data_ + start_of(slot);
+      if constexpr (sizeof(T) > 1) prefetch(from, lookahead_);
       return load(from);
     }
 
@@ -127,7 +130,7 @@ class Team {
 
     template <bool kMayBeNegative = true, class Lanes>
     LEANSTEP_INLINE void set(int slot, Lanes x) {
-      store<kMayBeNegative>(data_ + slot * kWidth, x);
+      store<kMayBeNegative>(data_ + start_of(slot), x);
     }
 
     LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {
@@ -156,7 +159,7 @@ class Team {
       unpack_nibbles(codes_, pairs, block.count);
     }
 
-    LEANSTEP_INLINE Ints operator[](int slot) const { return load(codes_ + slot * kWidth); }
+    LEANSTEP_INLINE Ints operator[](int slot) const { return load(codes_ + start_of(slot)); }
 
    private:
     typename Code::Byte* codes_;  // with room for as many floats
@@ -172,7 +175,7 @@ class Team {
 
     template <bool kMayBeNegative = true>
     LEANSTEP_INLINE void set(int slot, Ints x) {
-      store<kMayBeNegative>(codes_ + slot * kWidth, x);
+      store<kMayBeNegative>(codes_ + start_of(slot), x);
     }
 
     LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {
@@ -191,8 +194,8 @@ class Team {
   class Array {
    public:
     LEANSTEP_INLINE explicit Array(Team& team) : data_(team.take<float>()) {}
-    LEANSTEP_INLINE Floats operator[](int slot) const { return load(data_ + slot * kWidth); }
-    LEANSTEP_INLINE void set(int slot, Floats x) { store(data_ + slot * kWidth, x); }
+    LEANSTEP_INLINE Floats operator[](int slot) const { return load(data_ + start_of(slot)); }
+    LEANSTEP_INLINE void set(int slot, Floats x) { store(data_ + start_of(slot), x); }
 
     // Sets each value to lookup(its index in the block).
     template <class Lookup>
@@ -205,6 +208,9 @@ class Team {
   };
 
  private:
+  // Widened first: an int may wrap here, which would keep the compiler from stepping a pointer.
+  static LEANSTEP_INLINE std::ptrdiff_t start_of(int slot) { return std::ptrdiff_t{slot} * kWidth; }
+
   struct Greater {
     LEANSTEP_INLINE Ints operator()(Ints a, Ints b) const { return greater(a, b); }
   };
