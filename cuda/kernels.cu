@@ -12,10 +12,10 @@ template <class Body>
 constexpr int kLeastGroups = 0;
 template <class Update, class Formats, class Weights>
 constexpr int kLeastGroups<Apply<Update, Formats, Weights>> =
-    (Formats::kHasThird && Formats::kQuantized) || Formats::kFirst == Format::kSigned4 ? 4
-    : !Weights::kHalf || Formats::kHasThird || Update::template kFactored<Formats>     ? 0
-    : Formats::kFirst >= Format::kSigned8                                              ? 5
-                                                                                       : 6;
+    (Formats::kHasThird && Formats::kQuantized) || (Weights::kHalf && Formats::kFirst == Format::kSigned4) ? 4
+    : !Weights::kHalf || Formats::kHasThird || Update::template kFactored<Formats>                         ? 0
+    : Formats::kFirst >= Format::kSigned8                                                                  ? 5
+                                                                                                           : 6;
 
 template <class Body>
 __global__ void __launch_bounds__(kThreadsPerGroup, kLeastGroups<Body>) kernel(const __grid_constant__ Batch batch) {

@@ -19,16 +19,19 @@ namespace {
 using StorageTuple = std::tuple<int, std::int64_t, int>;
 using ShardPair = std::optional<std::pair<std::int64_t, std::int64_t>>;
 
-std::optional<TorchViews> views;
+const TorchViews& views() {
+  static const TorchViews instance(nb::module_::import_("torch").attr("Tensor"));
+  return instance;
+}
 
-Tensor view(nb::handle tensor) { return views.value()(tensor); }
+Tensor view(nb::handle tensor) { return views()(tensor); }
 
 std::optional<Tensor> optional_view(nb::handle tensor) {
   return tensor.is_none() ? std::nullopt : std::optional(view(tensor));
 }
 
 Scalar to_scalar(nb::handle value) {
-  return views.value().is_tensor(value) ? Scalar(view(value)) : Scalar(nb::cast<double>(value));
+  return views().is_tensor(value) ? Scalar(view(value)) : Scalar(nb::cast<double>(value));
 }
 
 Options to_options(const std::string& rule, const nb::list& values) {
@@ -198,7 +201,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 NB_MODULE(_native, m) {
   // Importing torch first also makes its OpenMP runtime the one in use.
-  views.emplace(nb::module_::import_("torch").attr("Tensor"));
+  views();
   nb::register_exception_translator(translate);
   bind_description(m);
   bind_step(m);
