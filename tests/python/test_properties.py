@@ -73,6 +73,8 @@ def test_properties(case, state_bits, dtype, device):
     def check(specs, scale, maths, storage):
         # An L2 penalty would feed the rounding of 16-bit weights into gradients that are then normalised.
         maths = {**maths, **({} if dtype == torch.float32 else {"weight_decay": 0.0})}
+        # Where a penalty all but cancels a gradient, a tiny eps would normalise float32's rounding error.
+        maths |= {"eps": 1e-5} if case.optimizer in ("Adam", "Adagrad", "RMSprop") else {}
         options = {**maths, **storage, "state_bits": state_bits, "min_quantized_size": 256}
         start = [noise(spec.shape, i, 0.1).to(device, dtype) for i, spec in enumerate(specs)]
         params, buffers = zip(*(spec.place(w, spec.order) for spec, w in zip(specs, start, strict=True)), strict=True)

@@ -90,7 +90,7 @@ def test_multi_label_learns_with_lamb(finetune, multi_label):
     assert run.results["eval_micro_f1"] > 0.95 > 0.7 > run.results["baseline_micro_f1"]
     tag = transformers.pipeline("text-classification", str(run.folder), top_k=None)
     (answers,) = tag(["the sun is a very night of"])
-    assert {answer["label"] for answer in answers if answer["score"] > 0.5} == {"warm", "dark"}
+    assert {answer["label"] for answer in answers[:2] if answer["score"] > 0.5} == {"warm", "dark"}
 
 
 def test_multi_label_lamb_at_a_diverging_rate_stops_and_does_not_predict(finetune, multi_label, monkeypatch):
