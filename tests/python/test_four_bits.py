@@ -56,7 +56,7 @@ def test_fidelity_of_a_lone_moment(case, real, device, report):
             assert measured.flips < 0.2
             # Exact Lion steps on the sign of a momentum that is all but zero. Where that is rounded away, as in the
             # rows of rare tokens, this one rests.
-            assert measured.step_size == pytest.approx(1, abs=0.2 if tensor == "tokens" else 0.06)
+            assert measured.step_size == pytest.approx(1, abs=0.1 if tensor == "tokens" else 0.06)
 
 
 HARD = {
