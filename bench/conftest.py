@@ -12,7 +12,9 @@ _ROWS: list[str] = []
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--short", action="store_true", help="fewer rounds, and mostly a smaller model; fail below half a gate")
+    parser.addoption(
+        "--short", action="store_true", help="fewer rounds, and mostly a smaller model; fail below half a gate"
+    )
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
