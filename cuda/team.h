@@ -17,34 +17,31 @@ class Team {
   using Ints = int32_t;
   static constexpr int kSize = 32;
   static constexpr int kSlots = kBlockSize / kSize;
-  static constexpr bool kSpeculatesWholeBlocks = true;
+  static constexpr bool kNeedsWholeBlocks = true;
 
   LEANSTEP_INLINE explicit Team(int lane) : lane_(lane) {}
 
   LEANSTEP_INLINE int rank() const { return lane_; }
   static LEANSTEP_INLINE int slots(const Block& /*block*/) { return kSlots; }
 
-  // Calls finish(slot, start(slot)) for each slot.
-  template <class Start, class Finish>
-  static LEANSTEP_INLINE void pipeline(const Block& /*block*/, Start start, Finish finish) {
+  template <class Visit>
+  static LEANSTEP_INLINE void for_each_slot(const Block& /*block*/, Visit visit) {
     LEANSTEP_UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) {
-      auto started = start(slot);
-      finish(slot, started);
-    }
+    for (int slot = 0; slot < kSlots; ++slot) visit(slot);
   }
 
-  // Commits every slot, which only fills registers. Returns kSlots if the check held in all lanes, and otherwise 0:
-  // the caller then loads the block again.
-  template <class Start, class Check, class Commit>
-  static LEANSTEP_INLINE int speculate(const Block& block, Start start, Check check, Commit commit) {
-    bool held = true;
-    pipeline(block, start, [&](int slot, auto& started) {
-      held &= check(started);
-      commit(slot, started);
+  // Takes each slot through four stages. The compiler interleaves them.
+  template <bool kDeep, class A, class B, class C, class D>
+  static LEANSTEP_INLINE void pipeline(const Block& block, A a, B b, C c, D d) {
+    for_each_slot(block, [&](int slot) {
+      auto x = a(slot);
+      b(x);
+      c(slot, x);
+      d(slot, x);
     });
-    return __reduce_min_sync(kAllLanes, held ? kSlots : 0);
   }
+
+  static LEANSTEP_INLINE bool all(bool holds) { return __reduce_min_sync(kAllLanes, holds ? 1 : 0) != 0; }
 
   // Returns x, in a way that stops the compiler from computing it again at each use to save a register.
   LEANSTEP_INLINE float keep(float x) const { return __shfl_xor_sync(kAllLanes, x, 0); }

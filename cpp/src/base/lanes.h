@@ -84,12 +84,6 @@ LEANSTEP_INLINE Floats signed_like(Floats size, Floats sign) {
   return as_float(as_bits(size) | (as_bits(sign) & INT32_MIN));
 }
 
-// `largest` is not negative.
-template <class Floats>
-LEANSTEP_INLINE Floats greater_magnitude(Floats x, Floats largest) {
-  return greater(magnitude(x), largest);
-}
-
 template <class Floats>
 LEANSTEP_INLINE auto is_finite(Floats x) {
   return magnitude(x) <= kLargestFloat;

@@ -11,9 +11,14 @@ template <class Kernel>
 struct Entry {
   static void run(const Context& context, const Work& work, int64_t begin, int64_t end) {
     Scratch scratch;
-    for (int64_t unit = begin; unit < end; ++unit) {
+    if constexpr (Kernel::kKey.kind == KernelKey::Kind::kApply) {
       Team team(scratch);
-      Kernel::run(team, context, work, unit);
+      Kernel::run(team, context, work, begin, static_cast<int>(end - begin));
+    } else {
+      for (int64_t unit = begin; unit < end; ++unit) {
+        Team team(scratch);
+        Kernel::run(team, context, work, unit);
+      }
     }
   }
 

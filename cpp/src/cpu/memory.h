@@ -20,10 +20,7 @@ LEANSTEP_INLINE void prefetch(const void* from, std::uintptr_t bytes_on) {
 
 LEANSTEP_INLINE Floats load(const float* from) { return load_raw<Raw<float>>(from); }
 LEANSTEP_INLINE Ints load(const int32_t* from) { return load_raw<Raw<int32_t>>(from); }
-template <bool kMayBeNegative = true>
-LEANSTEP_INLINE void store(float* to, Floats x) {
-  memcpy(to, &x.v, sizeof(x.v));
-}
+LEANSTEP_INLINE void store(float* to, Floats x) { memcpy(to, &x.v, sizeof(x.v)); }
 
 template <class Narrow>
 LEANSTEP_INLINE Ints load(const Narrow* from) {
@@ -42,30 +39,45 @@ LEANSTEP_INLINE Ints load(const Narrow* from) {
 #endif
 }
 
+// Two vectors, one after the other.
 template <bool kMayBeNegative, class Narrow>
-LEANSTEP_INLINE void store(Narrow* to, Ints x) {
+LEANSTEP_INLINE void store(Narrow* to, Ints first, Ints second) {
   constexpr bool kSigned = std::is_signed_v<Narrow>;
-#if LEANSTEP_WIDTH == 16
-  const auto words = RawWords(kSigned || !kMayBeNegative ? x.v : greater(x, 0).v);
+#if LEANSTEP_WIDTH == 8
+  const auto shorts = [](Ints x) LEANSTEP_LAMBDA {
+    const __m128i low = _mm256_castsi256_si128(RawWords(x.v));
+    const __m128i high = _mm256_extracti128_si256(RawWords(x.v), 1);
+    return kSigned || sizeof(Narrow) == 1 ? _mm_packs_epi32(low, high) : _mm_packus_epi32(low, high);
+  };
+  const __m128i a = shorts(first);
+  const __m128i b = shorts(second);
+  auto* const halves = reinterpret_cast<__m128i*>(to);
   if constexpr (sizeof(Narrow) == 1) {
-    const __m128i packed = kSigned ? _mm512_cvtsepi32_epi8(words) : _mm512_cvtusepi32_epi8(words);
-    memcpy(to, &packed, sizeof(packed));
+    _mm_storeu_si128(halves, kSigned ? _mm_packs_epi16(a, b) : _mm_packus_epi16(a, b));
   } else {
-    const __m256i packed = kSigned ? _mm512_cvtsepi32_epi16(words) : _mm512_cvtusepi32_epi16(words);
-    memcpy(to, &packed, sizeof(packed));
+    _mm_storeu_si128(halves, a);
+    _mm_storeu_si128(halves + 1, b);
   }
-#elif LEANSTEP_WIDTH == 8
-  const __m128i low = _mm256_castsi256_si128(RawWords(x.v));
-  const __m128i high = _mm256_extracti128_si256(RawWords(x.v), 1);
-  __m128i packed = kSigned || sizeof(Narrow) == 1 ? _mm_packs_epi32(low, high) : _mm_packus_epi32(low, high);
-  if constexpr (sizeof(Narrow) == 1)
-    packed = kSigned ? _mm_packs_epi16(packed, packed) : _mm_packus_epi16(packed, packed);
-  memcpy(to, &packed, kWidth * sizeof(Narrow));
 #else
-  constexpr int32_t kLevels = 1 << (8 * sizeof(Narrow));
-  constexpr int32_t kLowest = kSigned ? -kLevels / 2 : 0;
-  const auto packed = __builtin_convertvector(lesser(greater(x, kLowest), kLowest + kLevels - 1).v, Raw<Narrow>);
-  memcpy(to, &packed, sizeof(packed));
+  const auto store_one = [](Narrow* at, Ints x) LEANSTEP_LAMBDA {
+#if LEANSTEP_WIDTH == 16
+    const auto words = RawWords(kSigned || !kMayBeNegative ? x.v : greater(x, 0).v);
+    if constexpr (sizeof(Narrow) == 1) {
+      const __m128i packed = kSigned ? _mm512_cvtsepi32_epi8(words) : _mm512_cvtusepi32_epi8(words);
+      memcpy(at, &packed, sizeof(packed));
+    } else {
+      const __m256i packed = kSigned ? _mm512_cvtsepi32_epi16(words) : _mm512_cvtusepi32_epi16(words);
+      memcpy(at, &packed, sizeof(packed));
+    }
+#else
+    constexpr int32_t kLevels = 1 << (8 * sizeof(Narrow));
+    constexpr int32_t kLowest = kSigned ? -kLevels / 2 : 0;
+    const auto packed = __builtin_convertvector(lesser(greater(x, kLowest), kLowest + kLevels - 1).v, Raw<Narrow>);
+    memcpy(at, &packed, sizeof(packed));
+#endif
+  };
+  store_one(to, first);
+  store_one(to + kWidth, second);
 #endif
 }
 

@@ -11,7 +11,7 @@ namespace leanstep::LEANSTEP_ISA {
 
 // Room for the arrays, and the padded copies of short blocks, that a kernel has at one time.
 struct alignas(64) Scratch {
-  float buffers[24][kBlockSize];
+  float buffers[28][kBlockSize];
 };
 
 template <int32_t kStep>
@@ -29,6 +29,16 @@ __attribute__((noinline)) inline void copy_and_pad(void* to, const void* from, s
   memset(static_cast<char*>(to) + bytes, 0, -bytes & (multiple - 1));
 }
 
+// Short blocks are padded with zeros to a multiple of this many values, which fills a pipeline.
+inline constexpr int kPadding = kWidth < 8 ? 32 : 4 * kWidth;
+
+// The first or second slot of a pair.
+template <bool kSecond>
+struct Paired {
+  std::ptrdiff_t slot;
+  LEANSTEP_INLINE operator int() const { return static_cast<int>(slot); }  // NOLINT(google-explicit-constructor)
+};
+
 // A copy of a team takes scratch after the original's, and gives it back when it goes out of scope.
 class Team {
  public:
@@ -36,41 +46,69 @@ class Team {
   using Ints = LEANSTEP_ISA::Ints;
   static constexpr int kSize = 1;
   static constexpr int kSlots = kBlockSize / kWidth;
-  static constexpr bool kSpeculatesWholeBlocks = false;
+  static constexpr bool kNeedsWholeBlocks = false;
 
   LEANSTEP_INLINE explicit Team(Scratch& scratch) : free_(&scratch.buffers[0][0]) {}
 
   static LEANSTEP_INLINE int rank() { return 0; }
   static LEANSTEP_INLINE int slots(const Block& block) {
-    return static_cast<int>(static_cast<unsigned>(block.count + kWidth - 1) / kWidth);
+    return static_cast<int>(static_cast<unsigned>(block.count + kPadding - 1) / kPadding * (kPadding / kWidth));
   }
 
-  // Calls finish(slot, start(slot)) for each slot until it returns false, and returns the slot that it stopped at.
-  // An update is one long chain of dependent operations, and a processor cannot look far enough ahead to overlap two
-  // of them. So each slot is started before the one before it is finished.
-  template <class Start, class Finish>
-  static LEANSTEP_INLINE int pipeline(const Block& block, Start start, Finish finish) {
-    auto started = start(0);
-    const int last = slots(block) - 1;
-    int slot = 0;
-    for (; slot < last; ++slot) {
-      const auto next = start(slot + 1);
-      if (__builtin_expect(!finish(slot, started), 0)) return slot;
-      started = next;
+  // Calls visit(slot) for each slot, in a form that lets a Writer narrow two vectors at once.
+  template <class Visit>
+  static LEANSTEP_INLINE void for_each_slot(const Block& block, Visit visit) {
+    const std::ptrdiff_t count = slots(block);
+    std::ptrdiff_t slot = 0;
+    do {
+      visit(Paired<false>{slot});
+      visit(Paired<true>{slot + 1});
+    } while ((slot += 2) < count);
+  }
+
+  // Takes each slot through `x = a(slot); b(x); c(slot, x); d(slot, x)`. An update is one long chain of dependent
+  // operations, and a processor cannot look far enough ahead to overlap two of them. So the stages of neighbouring
+  // slots are interleaved: all four if kDeep, which is for a `b` and a `c` that use the divider.
+  template <bool kDeep, class A, class B, class C, class D>
+  static LEANSTEP_INLINE void pipeline(const Block& block, A a, B b, C c, D d) {
+    const std::ptrdiff_t count = slots(block);
+    if constexpr (kDeep) {
+      auto z = a(0);
+      b(z);
+      auto y = a(1);
+      c(0, z);
+      b(y);
+      auto x = a(2);
+      std::ptrdiff_t slot = 0;
+      do {
+        d(slot, z);
+        c(slot + 1, z = y);
+        b(y = x);
+        x = a(slot + 3);
+      } while (++slot < count - 3);
+      d(slot, z);
+      c(slot + 1, y);
+      b(x);
+      d(slot + 1, y);
+      c(slot + 2, x);
+      d(slot + 2, x);
+    } else {
+      auto x = a(0);
+      std::ptrdiff_t slot = 0;
+      do {
+        const auto next = a(slot + 1);
+        b(x);
+        c(slot, x);
+        d(slot, x);
+        x = next;
+      } while (++slot < count - 1);
+      b(x);
+      c(slot, x);
+      d(slot, x);
     }
-    return finish(slot, started) ? slot + 1 : slot;
   }
 
-  // Commits each slot whose check holds in all lanes, and returns the first slot that it did not commit.
-  template <class Start, class Check, class Commit>
-  static LEANSTEP_INLINE int speculate(const Block& block, Start start, Check check, Commit commit) {
-    return pipeline(block, start, [&](int slot, auto& started) LEANSTEP_LAMBDA {
-      if (!all(check(started))) return false;
-      commit(slot, started);
-      return true;
-    });
-  }
-
+  static LEANSTEP_INLINE bool all(Mask mask) { return LEANSTEP_ISA::all(mask); }
   static LEANSTEP_INLINE Floats keep(Floats x) { return x; }
 
   // kStep times each value's index in the block.
@@ -103,8 +141,8 @@ class Team {
       T* const padded = team.take<T>();
       // Bytes fill so few cache lines that asking once a slot would mostly repeat itself.
       for (int line = 0; sizeof(T) == 1 && line < kBlockSize; line += 64) prefetch(data_, lookahead_ + line);
-      if (__builtin_expect(block.count % kWidth != 0, 0)) {
-        copy_and_pad(padded, data_, block.count * sizeof(T), kWidth * sizeof(T));
+      if (__builtin_expect(block.count % kPadding != 0, 0)) {
+        copy_and_pad(padded, data_, block.count * sizeof(T), kPadding * sizeof(T));
         data_ = padded;
       }
     }
@@ -125,21 +163,25 @@ class Team {
    public:
     LEANSTEP_INLINE Writer(Team& team, T* data, const Block& block) : target_(data + block.start) {
       T* const padded = team.take<T>();
-      data_ = block.count % kWidth != 0 ? padded : target_;
+      data_ = block.count % kPadding != 0 ? padded : target_;
     }
 
-    template <bool kMayBeNegative = true, class Lanes>
-    LEANSTEP_INLINE void set(int slot, Lanes x) {
-      store<kMayBeNegative>(data_ + start_of(slot), x);
+    LEANSTEP_INLINE void set(int slot, Floats x) { store(data_ + start_of(slot), x); }
+
+    template <bool kMayBeNegative = true, bool kSecond>
+    LEANSTEP_INLINE void set(Paired<kSecond> slot, Ints x) {
+      if constexpr (kSecond) store<kMayBeNegative>(data_ + start_of(slot) - kWidth, held_, x);
+      held_ = x;
     }
 
     LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {
-      if (__builtin_expect(block.count % kWidth != 0, 0)) copy_and_pad(target_, data_, block.count * sizeof(T), 1);
+      if (__builtin_expect(block.count % kPadding != 0, 0)) copy_and_pad(target_, data_, block.count * sizeof(T), 1);
     }
 
    private:
     T* target_;
     T* data_;
+    Ints held_ = 0;
   };
 
   template <bool kIsSigned>
@@ -152,11 +194,11 @@ class Team {
       const Code* pairs = data + block.nibble_start / 2;
       prefetch(pairs, kBlockSize);
       prefetch(pairs, kBlockSize + 64);
-      if (__builtin_expect(block.count % 32 != 0, 0)) {
-        copy_and_pad(codes_ + kBlockSize, pairs, (block.count + 1) / 2, 16);
+      if (__builtin_expect(block.count % kPadding != 0, 0)) {
+        copy_and_pad(codes_ + kBlockSize, pairs, (block.count + 1) / 2, kPadding / 2);
         pairs = reinterpret_cast<const Code*>(codes_ + kBlockSize);
       }
-      unpack_nibbles(codes_, pairs, block.count);
+      unpack_nibbles(codes_, pairs, slots(block) * kWidth);
     }
 
     LEANSTEP_INLINE Ints operator[](int slot) const { return load(codes_ + start_of(slot)); }
@@ -173,9 +215,10 @@ class Team {
     LEANSTEP_INLINE Writer(Team& team, Code* data, const Block& block)
         : target_(data + block.nibble_start / 2), codes_(team.take<typename Code::Byte>()) {}
 
-    template <bool kMayBeNegative = true>
-    LEANSTEP_INLINE void set(int slot, Ints x) {
-      store<kMayBeNegative>(codes_ + start_of(slot), x);
+    template <bool kMayBeNegative = true, bool kSecond>
+    LEANSTEP_INLINE void set(Paired<kSecond> slot, Ints x) {
+      if constexpr (kSecond) store<kMayBeNegative>(codes_ + start_of(slot) - kWidth, held_, x);
+      held_ = x;
     }
 
     LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {
@@ -188,6 +231,7 @@ class Team {
    private:
     Code* target_;
     typename Code::Byte* codes_;
+    Ints held_ = 0;
   };
 
   // One float for each value of a block.

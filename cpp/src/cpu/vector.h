@@ -142,9 +142,6 @@ LEANSTEP_INLINE Floats lesser(Floats a, Floats b) { return LEANSTEP_X86(min_ps)(
 LEANSTEP_INLINE Floats greater(Floats a, Floats b) { return LEANSTEP_X86(max_ps)(a.v, b.v); }
 LEANSTEP_INLINE Floats square_root(Floats x) { return LEANSTEP_X86(sqrt_ps)(x.v); }
 LEANSTEP_INLINE Ints round_to_int(Floats x) { return Raw<int32_t>(LEANSTEP_X86(cvtps_epi32)(x.v)); }
-#if LEANSTEP_WIDTH == 16
-LEANSTEP_INLINE Floats greater_magnitude(Floats x, Floats largest) { return _mm512_range_ps(x.v, largest.v, 0b1011); }
-#endif
 #ifdef __FMA__
 LEANSTEP_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return LEANSTEP_X86(fmadd_ps)(a.v, b.v, c.v); }
 #else

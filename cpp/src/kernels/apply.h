@@ -22,89 +22,102 @@ class BlockStep {
   using Floats = typename Team::Floats;
   using Ints = typename Team::Ints;
 
-  LEANSTEP_INLINE BlockStep(Team& team, const Work& work, const Record& record, const Block& block)
-      : c_(read_as<typename Update::Coefficients>(record.coefficients)),
-        grad_gain_(record.grad_gain),
+  LEANSTEP_INLINE BlockStep(Team& team, const Work& work, const Updater<Update, Formats>& updater, const Block& block)
+      : updater_(updater),
         largest_weight_(Weights::largest(work)),
         in_(team, work, block),
-        out_(team, work, block) {
-    if constexpr (Formats::kHasRatio) c_.eps = storable_eps(c_.eps);
+        directions_(team),
+        out_(team, work, block) {}
+
+  // Changes nothing in memory. Returns whether all values were small enough that no guard could have been needed, and
+  // then the results are those of step_guarded, bit for bit. Otherwise the block has to start again.
+  LEANSTEP_INLINE bool try_unguarded(Team& team, const Block& block, float safe_square) {
+    // Each bounds the squares of some values. A huge or non-finite gradient shows in the moments, if it is not
+    // scaled on its way there, and their codecs may know their largest values anyway.
+    constexpr bool kFirstShowsGrad = decltype(in_.first)::kHasPeak && !Update::template kFactored<Formats>;
+    Floats inputs = 0.0F;
+    Floats results = 0.0F;
+    in_.update_unguarded(
+        team, block, updater_,
+        [&](const Element<Floats>& e) LEANSTEP_LAMBDA {
+          inputs = mul_add(e.weight, e.weight, inputs);
+          if constexpr (!Formats::kHasSecond && !kFirstShowsGrad) results = mul_add(e.grad, e.grad, results);
+        },
+        [&](int slot, Element<Floats>& e) LEANSTEP_LAMBDA {
+          if constexpr (Formats::kSecond == Format::kFloat32) results = results + e.second.root;
+          collect_early(slot, e);
+        },
+        [&](int slot, const Element<Floats>& e) LEANSTEP_LAMBDA {
+          in_.first.collect(slot, e.first);
+          if constexpr (!kFollowsRatio) {
+            directions_.set(slot, e.direction);
+            results = mul_add(e.direction, e.direction, results);
+          }
+        });
+    if constexpr (kFirstShowsGrad) results = mul_add(in_.first.peak(), in_.first.peak(), results);
+    if constexpr (decltype(in_.second)::kHasPeak) results = results + in_.second.peak();
+    return team.all(inputs + results < safe_square);
   }
 
-  // Steps slots for as long as no guard could be needed, and returns the first that is left. The results are those of
-  // step_guarded, bit for bit.
-  LEANSTEP_INLINE int step_unguarded(Team& team, const Block& block) {
-    if (!in_.second.bends()) return step_unguarded<false>(team, block);
-    mark<Detour::kStretchedBlock>();
-    return step_unguarded<true>(team, block);
-  }
-
-  // Steps the slots from `first` on, and returns the number of elements that it skipped.
-  LEANSTEP_INLINE int32_t step_guarded(Team& team, const Block& block, int first) {
+  // Returns the number of elements that it skipped.
+  LEANSTEP_INLINE int32_t step_guarded(Team& team, const Block& block) {
     Ints skipped = 0;
     LEANSTEP_UNROLL
-    for (int slot = first; slot < team.slots(block); ++slot) {
-      const Element<Floats> old = in_.at(slot, grad_gain_);
-      Element<Floats> e = advance_clamped<Update, Formats>(c_, old);
-      e.weight = e.weight - Update::template delta<Formats>(c_, e);
-      const auto sound = both(is_finite(e.grad), magnitude(e.weight) <= largest_weight_);
+    for (int slot = 0; slot < team.slots(block); ++slot) {
+      const Element<Floats> old = in_.at(slot, updater_);
+      Element<Floats> e = old;
+      updater_.advance_clamped(e);
+      const Floats weight = updater_.moved(e.weight, e.direction);
+      const auto sound = both(is_finite(e.grad), magnitude(weight) <= largest_weight_);
       skipped = skipped + select(sound, Ints(0), select(team.template ramp<1>(slot) < block.count, Ints(1), Ints(0)));
-      e.weight = select(sound, e.weight, old.weight);
+      out_.set(slot, select(sound, weight, old.weight));
       e.first = choose(sound, e.first, old.first);
       e.second = choose(sound, saturated(e.second), old.second);
       e.third = choose(sound, Update::kThirdIsSquare ? saturated(e.third) : e.third, old.third);
-      collect(slot, e);
+      collect_early(slot, e);
+      in_.first.collect(slot, e.first);
     }
     return team.sum(skipped);
   }
 
   LEANSTEP_INLINE void store(Team& team, const Work& work, const Record& record, const Block& block,
-                             const typename Team::Array& noise) {
-    Hints hints{Update::kEmphasis, 0};
-    if constexpr (Formats::kHasSecond) hints.eps = c_.eps;
+                             const typename Team::Array& noise, bool guarded) {
+    Hints hints{Update::kEmphasis, 0, updater_.per_first_unit};
+    if constexpr (Formats::kHasSecond) hints.eps = updater_.c.eps;
     auto first = in_.first.fit(team, block, hints);
     auto second = in_.second.fit(team, block, hints);
     auto third = in_.third.fit(team, block, hints);
+    const auto move_weights = [&](int slot) LEANSTEP_LAMBDA {
+      if (!guarded) out_.set(slot, updater_.moved(in_.weights[slot], direction(slot)));
+    };
+    encode(team, block, noise, move_weights, first, second, third);
     out_.store(team, work, block, WeightPhases::advance(record.weight_phase, block.start));
-    encode(team, block, noise, first, second, third);
   }
 
  private:
-  template <bool kMayBend>
-  LEANSTEP_INLINE int step_unguarded(Team& team, const Block& block) {
-    const float bound = lesser(largest_weight_ * largest_weight_, 0x1p40F);
-    return team.speculate(
-        block,
-        [&](int slot) LEANSTEP_LAMBDA {
-          Element<Floats> e = in_.template at<kMayBend>(slot, grad_gain_);
-          Update::template advance<Formats>(c_, e);
-          return e;
-        },
-        [&](Element<Floats>& e) LEANSTEP_LAMBDA {
-          e.weight = e.weight - Update::template delta<Formats>(c_, e);
-          // A huge or non-finite gradient shows in the second moment, if there is one.
-          return mul_add(e.weight, e.weight, Formats::kHasSecond ? e.second.root : magnitude(e.grad)) <= bound;
-        },
-        [&](int slot, Element<Floats>& e) LEANSTEP_LAMBDA { collect(slot, e); });
-  }
+  static constexpr bool kFollowsRatio = Update::template kFollowsRatio<Formats>;
 
   template <class Mask>
   static LEANSTEP_INLINE Moment<Floats> choose(Mask mask, const Moment<Floats>& a, const Moment<Floats>& b) {
     return {select(mask, a.value, b.value), select(mask, a.root, b.root)};
   }
 
-  LEANSTEP_INLINE void collect(int slot, Element<Floats>& e) {
-    if constexpr (Formats::kHasRatio) e.first.value = divide(e.first.value, e.second.root + c_.eps);
-    out_.set(slot, e.weight);
-    in_.first.collect(slot, e.first);
+  // Collects all but the first moment, which may have to wait for a division.
+  LEANSTEP_INLINE void collect_early(int slot, Element<Floats>& e) {
+    if constexpr (Formats::kHasRatio) e.first.value = divide(e.first.value, e.second.root + updater_.c.eps);
     in_.second.collect(slot, e.second);
     in_.third.collect(slot, e.third);
   }
 
-  typename Update::Coefficients c_;
-  float grad_gain_;
+  LEANSTEP_INLINE Floats direction(int slot) const {
+    if constexpr (kFollowsRatio) return in_.first.collected(slot);
+    return directions_[slot];
+  }
+
+  const Updater<Update, Formats>& updater_;
   float largest_weight_;
   Elements<Team, Update, Formats, Weights> in_;
+  typename Team::Array directions_;
   typename Weights::template Output<Team> out_;
 };
 
@@ -116,39 +129,42 @@ struct Apply {
 
   // Returns the number of elements that it skipped.
   template <class Team>
-  static LEANSTEP_INLINE int32_t step_block(Team team, const Work& work, const Record& record, const Block& block,
+  static LEANSTEP_INLINE int32_t step_block(const Team& outer, const Work& work, const Record& record,
+                                            const Updater<Update, Formats>& updater, float safe_square, const Block& block,
                                             const typename Team::Array& noise) {
     using Stepper = BlockStep<Team, Update, Formats, Weights>;
-    if constexpr (Team::kSpeculatesWholeBlocks) {
-      // The hot path is compiled for whole blocks alone. Anything else starts again, loading value by value.
-      if (block.whole) {
-        const Block whole = block.known_whole();
-        Stepper step(team, work, record, whole);
-        if (step.step_unguarded(team, whole) != 0) {
-          step.store(team, work, record, whole, noise);
-          return 0;
-        }
+    // On a GPU the hot path is compiled for whole blocks alone. Anything else is loaded value by value.
+    if (__builtin_expect(block.whole || !Team::kNeedsWholeBlocks, 1)) {
+      Team team = outer;
+      const Block hot = Team::kNeedsWholeBlocks ? block.known_whole() : block;
+      Stepper step(team, work, updater, hot);
+      if (__builtin_expect(step.try_unguarded(team, hot, safe_square), 1)) {
+        step.store(team, work, record, hot, noise, false);
+        return 0;
       }
-      mark<Detour::kRare>();
     }
+    mark<Detour::kRare>();
+    Team team = outer;
     const Block any = block.maybe_ragged();
-    Stepper step(team, work, record, any);
-    const int left = Team::kSpeculatesWholeBlocks ? 0 : step.step_unguarded(team, any);
-    const int32_t skipped = __builtin_expect(left < team.slots(any), 0) ? step.step_guarded(team, any, left) : 0;
-    step.store(team, work, record, any, noise);
+    Stepper step(team, work, updater, any);
+    const int32_t skipped = step.step_guarded(team, any);
+    step.store(team, work, record, any, noise, true);
     return skipped;
   }
 
+  // Takes several units at once, if asked, and then sets up only once.
   template <class Team>
-  static LEANSTEP_INLINE void run(Team& team, const Context& context, const Work& work, int64_t unit) {
+  static LEANSTEP_INLINE void run(Team& team, const Context& context, const Work& work, int64_t unit, int units = 1) {
     const Record record = *work.record;
     if (record.skip) return;
+    const Updater<Update, Formats> updater(record);
+    const float safe_square = updater.safe_square(Weights::largest(work));
     typename Team::Array noise(team);
     if constexpr (Formats::kQuantized) fill_with_noise(team, noise, record.state_phase);
 
     int32_t skipped = 0;
-    for (Blocks blocks(work, unit); !blocks.done();) {
-      skipped += step_block(team, work, record, blocks.next(), noise);
+    for (Blocks blocks(work, unit, units); !blocks.done();) {
+      skipped += step_block(team, work, record, updater, safe_square, blocks.next(), noise);
     }
     if (skipped != 0 && team.rank() == 0) {
       mark<Detour::kRare>();

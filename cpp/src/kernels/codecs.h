@@ -32,6 +32,9 @@ class SquareCodec : public Codes<Team, Code, RootGrid<Code>> {
     low_ = lesser(low_, as_bits(moment.root));
   }
 
+  static constexpr bool kHasPeak = true;  // of the roots; it may miss a NaN
+  LEANSTEP_INLINE Floats peak() const { return as_float(high_); }
+
   LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, const Hints& hints) {
     // A root far below eps has no effect on the step, and would only stretch the grid. It is stored as zero.
     const int32_t floor = greater(as_bits(hints.eps) - 12 * kOctave, 40 * kOctave);
@@ -79,25 +82,32 @@ class RatioCodec : public Codes<Team, Code, RatioGrid<Code>> {
   LEANSTEP_INLINE RatioCodec(Team& team, const MomentBuffers& buffers, const Block& block)
       : Codes<Team, Code, Grid>(team, buffers, block) {}
 
-  template <bool kMayBend = true>
-  LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
-    return {this->grid_.decode(this->in_[slot])};
-  }
-
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
     this->pending_.set(slot, moment.value);
-    largest_ = greater_magnitude(moment.value, largest_);
+    largest_ = greater(as_bits(magnitude(moment.value)), largest_);
   }
+
+  static constexpr bool kHasPeak = true;
+  LEANSTEP_INLINE Floats peak() const { return as_float(largest_); }
 
   // The first moment that a decoded value stands for.
   LEANSTEP_INLINE Floats scale(Floats ratio, Floats root) const { return ratio * (root + this->grid_.eps()); }
 
+  // The same, times `gain`, as two factors that take less arithmetic.
+  LEANSTEP_INLINE Floats level(int slot) const { return Grid::level(this->in_[slot]); }
+  LEANSTEP_INLINE Floats worth(Floats root, float gain) const {
+    const float slope = this->grid_.spacing() * gain;
+    return mul_add(root, slope, slope * this->grid_.eps());
+  }
+
   LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, const Hints& hints) {
-    return this->encoder(team, block, Grid::up_to(as_float(team.max(as_bits(largest_))), hints.eps));
+    auto encoder = this->encoder(team, block, Grid::up_to(as_float(team.max(largest_)) * hints.per_unit, hints.eps));
+    encoder.inverse_spacing = lesser(encoder.inverse_spacing * hints.per_unit, kLargestFloat);
+    return encoder;
   }
 
  private:
-  Floats largest_ = 0.0F;
+  typename Team::Ints largest_ = 0;
 };
 
 template <class Team, class Code>
@@ -110,17 +120,15 @@ class SignedCodec : public Codes<Team, Code, SignedGrid<Code>> {
   LEANSTEP_INLINE SignedCodec(Team& team, const MomentBuffers& buffers, const Block& block)
       : Codes<Team, Code, Grid>(team, buffers, block) {}
 
-  template <bool kMayBend = true>
-  LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
-    return {this->grid_.decode(this->in_[slot])};
-  }
-
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
     this->pending_.set(slot, moment.value);
     const Ints size = as_bits(magnitude(moment.value));
     largest_ = greater(largest_, size);
     packed_ = packed_ + (size >> 20) + lesser(size, 1 << 20);  // no float here lies between 0 and 2^20 in its bits
   }
+
+  static constexpr bool kHasPeak = true;
+  LEANSTEP_INLINE Floats peak() const { return as_float(largest_); }
 
   LEANSTEP_INLINE Encoder<Team, Code, Grid> fit(Team& team, const Block& block, const Hints& hints) {
     int32_t largest = team.max(largest_);
@@ -149,11 +157,6 @@ class LevelCodec : public Codes<Team, Int4, LevelGrid> {
 
   LEANSTEP_INLINE LevelCodec(Team& team, const MomentBuffers& buffers, const Block& block)
       : Codes<Team, Int4, LevelGrid>(team, buffers, block) {}
-
-  template <bool kMayBend = true>
-  LEANSTEP_INLINE Moment<Floats> decode(int slot) const {
-    return {this->grid_.decode(this->in_[slot])};
-  }
 
   LEANSTEP_INLINE void collect(int slot, const Moment<Floats>& moment) {
     this->pending_.set(slot, moment.value);

@@ -40,7 +40,7 @@ struct Convert {
     }
     if constexpr (kQuantize) {
       auto encoder = codec.fit(team, block, Hints{UpdateTraits::kEmphasis, 0});
-      encode(team, block, noise, encoder);
+      encode(team, block, noise, [](int /*slot*/) LEANSTEP_LAMBDA {}, encoder);
     } else {
       values.fit(team, block, Hints{});
     }

@@ -1,4 +1,4 @@
-// Turns one block of a tensor into the elements that a rule works on.
+// Turns one block of a tensor into the elements that a rule works on, and takes them through the rule.
 #pragma once
 
 #include "kernels/codecs.h"
@@ -7,9 +7,78 @@
 
 namespace leanstep {
 
+// An update with the coefficients of one tensor, in the units that its kernel works in.
+template <class Update, class Formats>
+struct Updater {
+  static constexpr bool kRescales = Update::template kRescales<Formats>;
+
+  typename Update::Coefficients c;
+  Units units;
+  float grad_gain;
+  float per_first_unit;
+  bool couples = false;
+
+  LEANSTEP_INLINE explicit Updater(const Record& record)
+      : c(read_as<typename Update::Coefficients>(record.coefficients)) {
+    if constexpr (Formats::kHasRatio) c.eps = storable_eps(c.eps);
+    if constexpr (kRescales) units = Update::rescale(c);
+    grad_gain = record.grad_gain * units.grad;
+    per_first_unit = divide(1.0F, units.first);
+    if constexpr (Update::kCouples) couples = c.l2 != 0;
+  }
+
+  template <class Floats>
+  LEANSTEP_INLINE void advance(Element<Floats>& e) const {
+    Update::template advance<Formats>(c, e);
+  }
+
+  // With a gradient that cannot overflow the moments.
+  template <class Floats>
+  LEANSTEP_INLINE void advance_clamped(Element<Floats>& e) const {
+    const Floats grad = e.grad;
+    if constexpr (Update::kLargestGradient < kLargestFloat) e.grad = clamp(grad, Update::kLargestGradient * units.grad);
+    advance(e);
+    take_roots(e);
+    find_direction(e);
+    e.grad = grad;
+  }
+
+  template <class Floats>
+  LEANSTEP_INLINE void take_roots(Element<Floats>& e) const {
+    Update::template take_roots<Formats>(c, e);
+  }
+
+  template <class Floats>
+  LEANSTEP_INLINE void find_direction(Element<Floats>& e) const {
+    e.direction = Update::template direction<Formats>(c, e);
+  }
+
+  // What a weight loses, in steps. Decay joins the direction first, as a weight is too coarse to take it alone.
+  template <class Floats>
+  LEANSTEP_INLINE Floats descent(Floats weight, Floats direction) const {
+    if constexpr (Update::kDecays) return mul_add(weight, c.decay, direction);
+    return direction;
+  }
+
+  template <class Floats>
+  LEANSTEP_INLINE Floats moved(Floats weight, Floats direction) const {
+    return mul_add(descent(weight, direction), -c.step, weight);
+  }
+
+  // While the squares of its arguments are below this, `moved` stays within `largest_weight`. Zero or NaN if no such
+  // promise can be made.
+  LEANSTEP_INLINE float safe_square(float largest_weight) const {
+    float growth = 1 + magnitude(c.step);
+    if constexpr (Update::kDecays) growth *= 1 + magnitude(c.decay);
+    const float safe = divide(lesser(largest_weight / 2, 0x1p20F), growth);
+    return safe * safe;
+  }
+};
+
 template <class Team, class Update, class Formats, class Weights>
 struct Elements {
   using Floats = typename Team::Floats;
+  static constexpr bool kRescales = Update::template kRescales<Formats>;
 
   Codec<Team, Formats::kFirst> first;
   Codec<Team, Formats::kSecond> second;
@@ -32,27 +101,54 @@ struct Elements {
     Weights::unpack(team, work, block, weights, grads);
   }
 
-  template <bool kMayBend = true>
-  LEANSTEP_INLINE Element<Floats> at(int slot, float grad_gain) const {
+  // kPlain is cheaper, and gives the same bits if the second moment's grid is straight and (where it rescales) l2 is 0.
+  template <bool kPlain = false>
+  LEANSTEP_INLINE Element<Floats> at(int slot, const Updater<Update, Formats>& updater) const {
     Element<Floats> e{weights[slot],
-                      grads[slot] * grad_gain,
+                      grads[slot] * updater.grad_gain,
                       factors[slot],
                       first.decode(slot),
-                      second.template decode<kMayBend>(slot),
+                      second.template decode<!kPlain>(slot),
                       third.decode(slot)};
+    if constexpr (Update::kCouples && !(kPlain && kRescales)) e.grad = mul_add(e.weight, updater.c.l2, e.grad);
     if constexpr (Formats::kHasRatio) e.first.value = first.scale(e.first.value, e.second.root);
+    if constexpr (kRescales) {
+      e.first.value = e.first.value * updater.units.first;
+      e.level = first.level(slot);
+      e.worth = first.worth(e.second.root, updater.units.first * updater.c.mean.keep);
+    }
     return e;
   }
-};
 
-// Advances the moments with a gradient that cannot overflow them.
-template <class Update, class Formats, class Floats>
-LEANSTEP_INLINE Element<Floats> advance_clamped(const typename Update::Coefficients& c, Element<Floats> e) {
-  const Floats grad = e.grad;
-  if constexpr (Update::kLargestGradient < kLargestFloat) e.grad = clamp(grad, Update::kLargestGradient);
-  Update::template advance<Formats>(c, e);
-  e.grad = grad;
-  return e;
-}
+  // Calls advanced(element) and then finished(slot, element) for each slot, with no guard against huge or non-finite
+  // values.
+  template <class Advanced, class Rooted, class Finished>
+  LEANSTEP_INLINE void update_unguarded(Team& team, const Block& block, const Updater<Update, Formats>& updater,
+                                        Advanced advanced, Rooted rooted, Finished finished) const {
+    if (!second.bends() && !(kRescales && updater.couples)) return update<true>(team, block, updater, advanced, rooted, finished);
+    mark<Detour::kStretchedBlock>();
+    update<false>(team, block, updater, advanced, rooted, finished);
+  }
+
+ private:
+  template <bool kPlain, class Advanced, class Rooted, class Finished>
+  LEANSTEP_INLINE void update(Team& team, const Block& block, const Updater<Update, Formats>& updater,
+                              Advanced advanced, Rooted rooted, Finished finished) const {
+    team.template pipeline<Formats::kHasSecond && Formats::kQuantized>(
+        block,
+        [&](int slot) LEANSTEP_LAMBDA {
+          Element<Floats> e = at<kPlain>(slot, updater);
+          updater.advance(e);
+          advanced(e);
+          return e;
+        },
+        [&](Element<Floats>& e) LEANSTEP_LAMBDA { updater.take_roots(e); },
+        [&](int slot, Element<Floats>& e) LEANSTEP_LAMBDA {
+          updater.find_direction(e);
+          rooted(slot, e);
+        },
+        finished);
+  }
+};
 
 }  // namespace leanstep

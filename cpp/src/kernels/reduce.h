@@ -80,59 +80,56 @@ struct Measure {
                                   Formats::kFirst,           Formats::kSecond, Formats::kThird};
   static constexpr int kRun = Weights::kRun;
 
-  // Calls visit(element, its delta).
-  template <bool kGuarded, class Team, class Visit>
-  static LEANSTEP_INLINE void for_each(const Team& team, const Work& work, int64_t unit, Visit visit) {
-    const Record record = *work.record;
-    const auto c = read_as<typename Update::Coefficients>(record.coefficients);
+  template <class Team>
+  static LEANSTEP_INLINE Sums guarded_sums(Team& team, const Work& work, const Updater<Update, Formats>& updater,
+                                           int64_t unit) {
+    SquareSum<Team> weights;
+    SquareSum<Team> changes;
     for (Blocks blocks(work, unit); !blocks.done();) {
       Team inner = team;
-      Block block = blocks.next();
-      block.whole = block.whole && !kGuarded;  // keeps the rare path's code small
+      const Block block = blocks.next().maybe_ragged();  // keeps this rare path's code small
       const Elements<Team, Update, Formats, Weights> elements(inner, work, block);
-      team.pipeline(
-          block,
-          [&](int slot) LEANSTEP_LAMBDA {
-            auto e = elements.at(slot, record.grad_gain);
-            if constexpr (kGuarded) return advance_clamped<Update, Formats>(c, e);
-            Update::template advance<Formats>(c, e);
-            return e;
-          },
-          [&](int /*slot*/, auto& e) LEANSTEP_LAMBDA {
-            visit(e, Update::template delta<Formats>(c, e));
-            return true;
-          });
+      LEANSTEP_UNROLL
+      for (int slot = 0; slot < team.slots(block); ++slot) {
+        auto e = elements.at(slot, updater);
+        updater.advance_clamped(e);
+        const auto change = updater.descent(e.weight, e.direction) * updater.c.step;
+        weights.add(select(is_finite(e.weight), e.weight, 0.0F));
+        changes.add(select(both(is_finite(e.grad), is_finite(change)), change, 0.0F));
+      }
     }
-  }
-
-  template <class Team>
-  static LEANSTEP_INLINE Sums guarded_sums(Team& team, const Work& work, int64_t unit) {
-    SquareSum<Team> weights;
-    SquareSum<Team> deltas;
-    for_each<true>(team, work, unit, [&](const auto& e, auto delta) LEANSTEP_LAMBDA {
-      weights.add(select(is_finite(e.weight), e.weight, 0.0F));
-      deltas.add(select(both(is_finite(e.grad), is_finite(delta)), delta, 0.0F));
-    });
-    return {weights.total(team), deltas.total(team)};
+    return {weights.total(team), changes.total(team)};
   }
 
   template <class Team>
   static LEANSTEP_INLINE void run(Team& team, const Context& /*context*/, const Work& work, int64_t unit) {
     using Floats = typename Team::Floats;
     Sums sums{0, 0};
-    if (!work.record->skip) {
+    const Record record = *work.record;
+    if (!record.skip) {
+      const Updater<Update, Formats> updater(record);
       Floats weights = 0.0F;
-      Floats deltas = 0.0F;
+      Floats changes = 0.0F;
       Floats grads = 0.0F;
-      for_each<false>(team, work, unit, [&](const auto& e, Floats delta) LEANSTEP_LAMBDA {
-        weights = mul_add(e.weight, e.weight, weights);
-        deltas = mul_add(delta, delta, deltas);
-        grads = mul_add(e.grad, e.grad, grads);
-      });
-      sums = {team.sum(weights), team.sum(deltas)};
-      if (!(team.sum(weights + deltas + grads) <= kOrdinarySum)) {
+      for (Blocks blocks(work, unit); !blocks.done();) {
+        Team inner = team;
+        const Block block = blocks.next();
+        const Elements<Team, Update, Formats, Weights> elements(inner, work, block);
+        elements.update_unguarded(
+            inner, block, updater,
+            [&](const Element<Floats>& e) LEANSTEP_LAMBDA { grads = mul_add(e.grad, e.grad, grads); },
+            [](int /*slot*/, const Element<Floats>& /*e*/) LEANSTEP_LAMBDA {},
+            [&](int slot, const Element<Floats>& e) LEANSTEP_LAMBDA {
+              const Floats weight = elements.weights[slot];
+              const Floats change = updater.descent(weight, e.direction) * updater.c.step;
+              weights = mul_add(weight, weight, weights);
+              changes = mul_add(change, change, changes);
+            });
+      }
+      sums = {team.sum(weights), team.sum(changes)};
+      if (!(team.sum(weights + changes + grads) <= kOrdinarySum * (updater.units.grad * updater.units.grad))) {
         mark<Detour::kRare>();
-        sums = guarded_sums(team, work, unit);
+        sums = guarded_sums(team, work, updater, unit);
       }
     }
     if (team.rank() == 0) work.partials[unit] = sums;

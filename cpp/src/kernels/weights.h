@@ -114,21 +114,19 @@ struct HalfWeights {
     LEANSTEP_INLINE void store(Team& team, const Work& work, const Block& block, uint32_t phase) {
       typename Team::template Writer<std::int16_t> out(team, static_cast<std::int16_t*>(work.weight), block);
       if (work.dtype == DType::kBFloat16 && work.residual == nullptr) {
-        LEANSTEP_UNROLL
-        for (int slot = 0; slot < team.slots(block); ++slot) {
+        team.for_each_slot(block, [&](auto slot) LEANSTEP_LAMBDA {
           out.set(slot, PlainBFloat16::encode(values_[slot], noise(team, phase, slot)));
-        }
+        });
       } else {
         mark<Detour::kOtherWeights>();
         const HalfMap map = half_map(work);
-        LEANSTEP_UNROLL
-        for (int slot = 0; slot < team.slots(block); ++slot) {
+        team.for_each_slot(block, [&](auto slot) LEANSTEP_LAMBDA {
           typename Team::Ints code = 0;
           typename Team::Ints residual = 0;
           map.encode(values_[slot], noise(team, phase, slot), code, residual);
           out.set(slot, code);
           values_.set(slot, as_float(residual));
-        }
+        });
         if (work.residual_bits == 8) store_residual(team, block, static_cast<std::int8_t*>(work.residual));
         if (work.residual_bits == 16) store_residual(team, block, static_cast<std::int16_t*>(work.residual));
       }
@@ -143,8 +141,7 @@ struct HalfWeights {
     template <class Residual>
     LEANSTEP_INLINE void store_residual(Team& team, const Block& block, Residual* data) {
       typename Team::template Writer<Residual> out(team, data, block);
-      LEANSTEP_UNROLL
-      for (int slot = 0; slot < team.slots(block); ++slot) out.set(slot, as_bits(values_[slot]));
+      team.for_each_slot(block, [&](auto slot) LEANSTEP_LAMBDA { out.set(slot, as_bits(values_[slot])); });
       out.flush(team, block);
     }
 

@@ -112,13 +112,13 @@ struct Block {
   LEANSTEP_INLINE Block maybe_ragged() const { return {index, start, count, false, lookahead, nibble_start}; }
 };
 
-// Walks over the blocks of one unit.
+// Walks over the blocks of a unit, or of several in a row.
 class Blocks {
  public:
-  LEANSTEP_INLINE Blocks(const Work& work, int64_t unit)
+  LEANSTEP_INLINE Blocks(const Work& work, int64_t unit, int units = 1)
       : index_(unit * kUnitBlocks),
         row_length_(work.row_length),
-        remaining_(static_cast<int>(lesser(work.blocks - index_, int64_t{kUnitBlocks}))),
+        remaining_(static_cast<int>(lesser(work.blocks - index_, int64_t{units} * kUnitBlocks))),
         spare_nibbles_(work.spare_nibbles),
         aligned_(work.aligned) {
     const int64_t row = index_ / work.row_blocks;

@@ -29,9 +29,15 @@ struct RatioGrid {
     return {(spacing + 0x7fffU) >> 15U << 16U | static_cast<uint32_t>(as_bits(eps)) >> 15U};
   }
 
+  // In spacings.
+  template <class Ints>
+  static LEANSTEP_INLINE auto level(Ints code) {
+    return kCompanded ? Levels::of_code(code) : to_float(code);
+  }
+
   template <class Ints>
   LEANSTEP_INLINE auto decode(Ints code) const {
-    return (kCompanded ? Levels::of_code(code) : to_float(code)) * spacing();
+    return level(code) * spacing();
   }
 
   static LEANSTEP_INLINE bool bends() { return false; }

@@ -7,6 +7,7 @@
 namespace leanstep {
 
 struct AdafactorUpdate : UpdateTraits {
+  static constexpr bool kDecays = true;
   static constexpr float kLargestGradient = 0x1p59F;  // 256 squares of it still add up in a float
   using Probes = List<Formats<Format::kNone>, Formats<Format::kNone, Format::kFloat32>>;
   using Variants =
@@ -17,7 +18,8 @@ struct AdafactorUpdate : UpdateTraits {
 
   struct Coefficients {
     Average square, mean;
-    float eps, step, decay;
+    float eps, size, decay;
+    static constexpr float step = 1;  // the first moment averages whole steps
   };
 
   // What a gradient adds to the second moment. It is never zero.
@@ -28,19 +30,19 @@ struct AdafactorUpdate : UpdateTraits {
 
   template <class Formats, class Floats>
   static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
-    e.direction = e.grad * e.factor;
-    if constexpr (Formats::kHasSecond) {
-      e.second.value = c.square(e.second.value, square(c, e.grad));
-      e.second.root = square_root(greater(e.second.value, kSmallestFloat));
-      e.direction = divide(e.grad, e.second.root);
-    }
+    if constexpr (Formats::kHasSecond) e.second.value = c.square(e.second.value, square(c, e.grad));
   }
 
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    Floats step = e.direction * c.step;
-    if constexpr (Formats::kHasFirst) step = e.first.value = c.mean(e.first.value, step);
-    return mul_add(e.weight, c.decay, step);
+  static LEANSTEP_INLINE void take_roots(const Coefficients& /*c*/, Element<Floats>& e) {
+    if constexpr (Formats::kHasSecond) e.second.root = square_root(greater(e.second.value, kSmallestFloat));
+  }
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats direction(const Coefficients& c, Element<Floats>& e) {
+    const Floats change = (Formats::kHasSecond ? divide(e.grad, e.second.root) : e.grad * e.factor) * c.size;
+    if constexpr (!Formats::kHasFirst) return change;
+    return e.first.value = c.mean(e.first.value, change);
   }
 };
 
@@ -88,7 +90,7 @@ struct AdafactorRule {
     if (progress.measured) {
       const double size = step_size(o, progress.step, progress.norms);
       const double rms = progress.norms.delta / ::sqrt(progress.norms.elements);
-      c.step = narrow(size / greater(rms / read(o.clip_threshold), 1.0));
+      c.size = narrow(size / greater(rms / read(o.clip_threshold), 1.0));
       c.decay = narrow(size * read(o.weight_decay));
     }
     return c;

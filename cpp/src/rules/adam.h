@@ -8,6 +8,12 @@ namespace leanstep {
 
 struct AdamUpdate : UpdateTraits {
   static constexpr bool kThirdIsSquare = true;
+  static constexpr bool kCouples = true;
+  static constexpr bool kDecays = true;
+  template <class Formats>
+  static constexpr bool kRescales = Formats::kHasRatio;
+  template <class Formats>
+  static constexpr bool kFollowsRatio = Formats::kHasRatio && !Formats::kHasThird;
   using Probes = List<Formats<Format::kFloat32, Format::kFloat32>, Formats<Format::kRatio8, Format::kSquare8>,
                       Formats<Format::kSigned16, Format::kSquare8>>;
   // AMSGrad's maximum would lock in the rounding noise of 8 bits.
@@ -22,13 +28,32 @@ struct AdamUpdate : UpdateTraits {
     float l2, eps, step, decay;
   };
 
+  // A ratio's header takes up any factor, so units can be chosen in which both averages have a gain of 1.
+  static LEANSTEP_INLINE Units rescale(Coefficients& c) {
+    const float grad = square_root(c.square.gain);
+    const float first = divide(grad, c.mean.gain);
+    c.l2 *= grad;
+    c.step = divide(c.step, first);
+    c.decay = lesser(c.decay * first, kLargestFloat);
+    return {grad, first};
+  }
+
   template <class Formats, class Floats>
   static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
-    const Floats grad = mul_add(e.weight, c.l2, e.grad);
-    e.first.value = c.mean(e.first.value, grad);
-    c.square.add_square(e.second, grad);
+    if constexpr (kRescales<Formats>) {
+      e.first.value = mul_add(e.level, e.worth, e.grad);
+      e.second.value = mul_add(e.grad, e.grad, e.second.value * c.square.keep);
+    } else {
+      e.first.value = c.mean(e.first.value, e.grad);
+      e.second.value = c.square.of_square(e.second.value, e.grad);
+    }
+    if constexpr (Formats::kHasThird) e.third.value = greater(e.third.value, e.second.value);
+  }
+
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE void take_roots(const Coefficients& /*c*/, Element<Floats>& e) {
+    e.second.root = square_root(e.second.value);
     if constexpr (Formats::kHasThird) {
-      e.third.value = greater(e.third.value, e.second.value);
       // A stored root is not recomputed: the GPU's approximate square root could make it creep.
       e.third.root =
           Formats::kThird == Format::kFloat32 ? square_root(e.third.value) : greater(e.third.root, e.second.root);
@@ -36,9 +61,8 @@ struct AdamUpdate : UpdateTraits {
   }
 
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    const Floats root = Formats::kHasThird ? e.third.root : e.second.root;
-    return mul_add(divide(e.first.value, root + c.eps), c.step, e.weight * c.decay);
+  static LEANSTEP_INLINE Floats direction(const Coefficients& c, Element<Floats>& e) {
+    return divide(e.first.value, (Formats::kHasThird ? e.third.root : e.second.root) + c.eps);
   }
 
   // With no decay. `step` is infinite where bias correction is not wanted.
@@ -90,7 +114,7 @@ struct AdamRule {
   static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
     Update::Coefficients c = Update::coefficients(o, read(o.lr), progress.step);
     if (o.decoupled_weight_decay) {
-      c.decay = narrow(read(o.lr) * read(o.weight_decay));
+      c.decay = decay_per_step(read(o.lr) * read(o.weight_decay), c.step);
     } else {
       c.l2 = narrow(read(o.weight_decay));
     }

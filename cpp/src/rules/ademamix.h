@@ -6,6 +6,7 @@
 namespace leanstep {
 
 struct AdemamixUpdate : UpdateTraits {
+  static constexpr bool kDecays = true;
   // The slow average remembers the rounding errors of some 10,000 steps, so it needs 16 bits.
   using Variants = List<Formats<Format::kFloat32, Format::kFloat32, Format::kFloat32>,
                         Formats<Format::kRatio8, Format::kSquare8, Format::kSigned16>,
@@ -19,13 +20,12 @@ struct AdemamixUpdate : UpdateTraits {
   static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
     e.first.value = c.mean(e.first.value, e.grad);
     e.third.value = mul_add(e.grad - e.third.value, c.slow_gain, e.third.value);
-    c.square.add_square(e.second, e.grad);
+    e.second.value = c.square.of_square(e.second.value, e.grad);
   }
 
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    const Floats mix = mul_add(e.third.value, c.slow_weight, e.first.value);
-    return mul_add(divide(mix, e.second.root + c.eps), c.step, e.weight * c.decay);
+  static LEANSTEP_INLINE Floats direction(const Coefficients& c, Element<Floats>& e) {
+    return divide(mul_add(e.third.value, c.slow_weight, e.first.value), e.second.root + c.eps);
   }
 };
 
@@ -65,7 +65,7 @@ struct AdemamixRule {
   static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
     const double step = progress.step;
     AdamUpdate::Coefficients adam = AdamUpdate::coefficients(o, read(o.lr), step);
-    adam.decay = narrow(read(o.lr) * read(o.weight_decay));
+    adam.decay = decay_per_step(read(o.lr) * read(o.weight_decay), adam.step);
     const double alpha = read(o.alpha) * (step < o.t_alpha ? step / o.t_alpha : 1);
     // `adam.step` corrects the fast average's bias. The slow one is used as it is.
     return {adam, narrow(1 - slow_decay(o, step)), narrow(alpha * (1 - ::pow(read(o.beta1), step)))};

@@ -52,9 +52,9 @@ struct LambRule {
     if (!o.adam_w_mode) {
       c.l2 = narrow(weight_decay);
     } else if (!o.decoupled_decay) {
-      c.decay = narrow(lr * weight_decay);
+      c.decay = decay_per_step(lr * weight_decay, c.step);
     } else if (!progress.probing) {
-      c.decay = narrow(read(o.lr) * weight_decay);
+      c.decay = decay_per_step(read(o.lr) * weight_decay, c.step);
     }
     return c;
   }

@@ -40,7 +40,7 @@ struct LarsRule {
   }
 
   static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
-    if (progress.probing) return {{0, 0}, 0, 1, 0};  // the bare gradient
+    if (progress.probing) return {{0, 0}, 0, 1, 0, 1};  // the bare gradient
     return Update::coefficients(o, progress.measured ? trust_ratio(o, progress.norms) : 1, progress.step);
   }
 };

@@ -6,13 +6,14 @@
 namespace leanstep {
 
 struct LionUpdate : UpdateTraits {
+  static constexpr bool kDecays = true;
   static constexpr float kLargestGradient = kLargestFloat;
   using Variants = List<Formats<Format::kFloat32>, Formats<Format::kSigned8>, Formats<Format::kSigned4>>;
   static constexpr int kEmphasis = 0;  // the sign of a small value matters as much as that of a large one
 
   struct Coefficients {
     Average blend, mean;
-    float lr, decay;
+    float step, decay;
   };
 
   template <class Formats, class Floats>
@@ -22,8 +23,8 @@ struct LionUpdate : UpdateTraits {
   }
 
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    return mul_add(e.weight, c.decay, select(e.direction == 0.0F, 0.0F, with_sign(Floats(c.lr), e.direction)));
+  static LEANSTEP_INLINE Floats direction(const Coefficients& /*c*/, Element<Floats>& e) {
+    return select(e.direction == 0.0F, 0.0F, signed_like(Floats(1.0F), e.direction));
   }
 };
 
@@ -49,7 +50,7 @@ struct LionRule {
 
   static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& /*progress*/) {
     return {Average::with_decay(read(o.beta1)), Average::with_decay(read(o.beta2)), narrow(read(o.lr)),
-            narrow(read(o.lr) * read(o.weight_decay))};
+            decay_per_step(read(o.lr) * read(o.weight_decay), read(o.lr))};
   }
 };
 

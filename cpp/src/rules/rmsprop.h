@@ -6,6 +6,7 @@
 namespace leanstep {
 
 struct RmspropUpdate : UpdateTraits {
+  static constexpr bool kCouples = true;
   // The mean is subtracted from gradients that may lie close to it, so it needs 16 bits.
   template <Format kBuffer, Format kSquare, Format kMean>
   using Choices = List<Formats<Format::kNone, kSquare>, Formats<kBuffer, kSquare>,
@@ -15,26 +16,25 @@ struct RmspropUpdate : UpdateTraits {
 
   struct Coefficients {
     Average square;
-    float mean_gain, momentum, l2, eps, lr;
+    float mean_gain, momentum, l2, eps, step;
   };
 
   // Centering keeps the variance itself, as the difference of E[g^2] and E[g]^2 cancels.
   template <class Formats, class Floats>
   static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
-    e.direction = mul_add(e.weight, c.l2, e.grad);
-    Floats deviation = e.direction;
+    Floats deviation = e.grad;
     if constexpr (Formats::kHasThird) {
-      deviation = e.direction - e.third.value;
+      deviation = e.grad - e.third.value;
       e.third.value = mul_add(deviation, c.mean_gain, e.third.value);
     }
-    c.square.add_square(e.second, deviation);
+    e.second.value = c.square.of_square(e.second.value, deviation);
   }
 
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    Floats step = divide(e.direction, e.second.root + c.eps);
-    if constexpr (Formats::kHasFirst) step = e.first.value = mul_add(e.first.value, c.momentum, step);
-    return step * c.lr;
+  static LEANSTEP_INLINE Floats direction(const Coefficients& c, Element<Floats>& e) {
+    const Floats scaled = divide(e.grad, e.second.root + c.eps);
+    if constexpr (!Formats::kHasFirst) return scaled;
+    return e.first.value = mul_add(e.first.value, c.momentum, scaled);
   }
 };
 

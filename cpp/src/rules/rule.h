@@ -4,7 +4,11 @@
 //   Coefficients                floats that are the same for a whole tensor
 //   Variants, Probes            the combinations of formats to build kernels for: to step, and to measure norms
 //   advance<Formats>(c, e)      takes the gradient into the element's moments
-//   delta<Formats>(c, e)        then returns what to subtract from its weight
+//   take_roots<Formats>(c, e)   then sets the roots of its second moments
+//   direction<Formats>(c, e)    then returns where its weight should go
+// The kernels do the rest, with the coefficients `l2` (if kCouples), `decay` (if kDecays) and `step`:
+//   grad += l2 * weight         before `advance`
+//   weight -= step * (direction + decay * weight)
 //
 // A *rule* connects an update to its options.
 //   kName, Options, Update
@@ -12,8 +16,8 @@
 //   needs(options)              the moments to keep, and whether norms are needed
 //   prepare(options, progress)  the coefficients of one tensor, computed in float64 on the tensor's device
 //
-// A rule that needs norms is prepared twice. The first coefficients are a probe: the norm of their `delta` is measured
-// without storing anything, and the second call receives it.
+// A rule that needs norms is prepared twice. The first coefficients are a probe: the norm of the change that they would
+// make is measured without storing anything, and the second call receives it.
 #pragma once
 
 #include <cmath>
@@ -42,7 +46,7 @@ struct Formats {
 template <class Floats>
 struct Moment {
   Floats value = 0.0F;
-  Floats root = 0.0F;  // of a second moment, once it has been advanced
+  Floats root = 0.0F;  // of a second moment, once it has been taken
 };
 
 // A second moment that has overflowed. The limit leaves room for a grid to round it up.
@@ -58,7 +62,16 @@ struct Element {
   Floats grad = 0.0F;    // unscaled, clipped, and negated to maximize
   Floats factor = 0.0F;  // 1 / sqrt(v) from a factored second moment
   Moment<Floats> first{}, second{}, third{};
-  Floats direction = 0.0F;  // whatever `advance` wants to pass to `delta`
+  Floats direction = 0.0F;  // also for whatever `advance` wants to pass on
+  // A ratio-coded first moment, times its decay, is the product of these. See kRescales.
+  Floats level = 0.0F;
+  Floats worth = 0.0F;
+};
+
+// The factors by which a kernel's gradients and first moments exceed the true ones.
+struct Units {
+  float grad = 1;
+  float first = 1;
 };
 
 // The defaults of an update.
@@ -68,8 +81,21 @@ struct UpdateTraits {
   // Kernels clamp gradients to this. A second moment saturates, and so the first has to as well.
   static constexpr float kLargestGradient = 0x1p67F;
   static constexpr bool kThirdIsSquare = false;
+  static constexpr bool kCouples = false;
+  static constexpr bool kDecays = false;
   template <class Formats>
   static constexpr bool kFactored = false;
+  // The update has `Units rescale(Coefficients&)`, and works in those units.
+  template <class Formats>
+  static constexpr bool kRescales = false;
+  // The direction is what the first moment's codec stores, so a kernel need not keep both.
+  template <class Formats>
+  static constexpr bool kFollowsRatio = false;
+
+  template <class Formats, class Coefficients, class Floats>
+  static LEANSTEP_INLINE void take_roots(const Coefficients& /*c*/, Element<Floats>& e) {
+    if constexpr (Formats::kHasSecond) e.second.root = square_root(e.second.value);
+  }
 };
 
 struct Norms {
@@ -112,6 +138,11 @@ inline bool may_be_nonzero(const Scalar& scalar) { return scalar.address != null
 
 LEANSTEP_INLINE float narrow(double x) { return static_cast<float>(x); }
 
+// The coefficient `decay` that takes `share` of a weight away in a step of size `step`.
+LEANSTEP_INLINE float decay_per_step(double share, double step) {
+  return step < kSmallestFloat ? 0 : narrow(lesser(share / step, double{kLargestFloat}));
+}
+
 // Squares of smaller values underflow, so a smaller eps could not keep a step bounded.
 LEANSTEP_INLINE double usable_eps(const Scalar& eps) { return greater(read(eps), 0x1p-58); }
 
@@ -129,9 +160,8 @@ struct Average {
 
   // The same for x^2.
   template <class Floats>
-  LEANSTEP_INLINE void add_square(Moment<Floats>& moment, Floats x) const {
-    moment.value = mul_add(x * gain, x, moment.value * keep);
-    moment.root = square_root(moment.value);
+  LEANSTEP_INLINE Floats of_square(Floats value, Floats x) const {
+    return mul_add(x * gain, x, value * keep);
   }
 };
 

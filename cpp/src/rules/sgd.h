@@ -6,6 +6,7 @@
 namespace leanstep {
 
 struct SgdUpdate : UpdateTraits {
+  static constexpr bool kCouples = true;
   static constexpr float kLargestGradient = kLargestFloat;
   using Probes = List<Formats<Format::kNone>>;
   using Variants =
@@ -13,19 +14,18 @@ struct SgdUpdate : UpdateTraits {
 
   struct Coefficients {
     Average buffer;
-    float l2, grad_step, buffer_step;
+    float l2, grad_share, buffer_share, step;
   };
 
   template <class Formats, class Floats>
   static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
-    e.direction = mul_add(e.weight, c.l2, e.grad);
-    e.first.value = c.buffer(e.first.value, e.direction);
+    e.first.value = c.buffer(e.first.value, e.grad);
   }
 
   template <class Formats, class Floats>
-  static LEANSTEP_INLINE Floats delta(const Coefficients& c, Element<Floats>& e) {
-    const Floats direct = e.direction * c.grad_step;
-    return Formats::kHasFirst ? mul_add(e.first.value, c.buffer_step, direct) : direct;
+  static LEANSTEP_INLINE Floats direction(const Coefficients& c, Element<Floats>& e) {
+    const Floats direct = e.grad * c.grad_share;
+    return Formats::kHasFirst ? mul_add(e.first.value, c.buffer_share, direct) : direct;
   }
 
   template <class Options>
@@ -39,13 +39,13 @@ struct SgdUpdate : UpdateTraits {
   // `gain` scales the gradient, after decay has been added to it. The first gradient is not dampened.
   template <class Options>
   static LEANSTEP_INLINE Coefficients coefficients(const Options& o, double gain, double step) {
-    const double lr = read(o.lr);
     const double momentum = read(o.momentum);
     const bool direct = o.nesterov || momentum == 0;
     return {{narrow(momentum), narrow(step > 1 ? gain * (1 - read(o.dampening)) : gain)},
             narrow(read(o.weight_decay)),
-            narrow(direct ? lr * gain : 0),
-            narrow(direct ? lr * momentum : lr)};
+            narrow(direct ? gain : 0),
+            narrow(direct ? momentum : 1),
+            narrow(read(o.lr))};
   }
 };
 
