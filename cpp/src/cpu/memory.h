@@ -1,4 +1,4 @@
-// Loads and stores of one vector. Narrow integers widen as they load, and saturate as they are stored.
+// Loads and stores of vectors. Narrow integers widen as they load, and saturate as they are stored.
 #pragma once
 
 #include "cpu/vector.h"
@@ -44,40 +44,36 @@ template <bool kMayBeNegative, class Narrow>
 LEANSTEP_INLINE void store(Narrow* to, Ints first, Ints second) {
   constexpr bool kSigned = std::is_signed_v<Narrow>;
 #if LEANSTEP_WIDTH == 8
-  const auto shorts = [](Ints x) LEANSTEP_LAMBDA {
-    const __m128i low = _mm256_castsi256_si128(RawWords(x.v));
-    const __m128i high = _mm256_extracti128_si256(RawWords(x.v), 1);
-    return kSigned || sizeof(Narrow) == 1 ? _mm_packs_epi32(low, high) : _mm_packus_epi32(low, high);
-  };
-  const __m128i a = shorts(first);
-  const __m128i b = shorts(second);
-  auto* const halves = reinterpret_cast<__m128i*>(to);
+  constexpr int kMiddleSwapped = 0b11011000;  // packing interleaves the halves of the two
+  const __m256i shorts = kSigned || sizeof(Narrow) == 1 ? _mm256_packs_epi32(RawWords(first.v), RawWords(second.v))
+                                                        : _mm256_packus_epi32(RawWords(first.v), RawWords(second.v));
   if constexpr (sizeof(Narrow) == 1) {
-    _mm_storeu_si128(halves, kSigned ? _mm_packs_epi16(a, b) : _mm_packus_epi16(a, b));
+    const __m128i low = _mm256_castsi256_si128(shorts);
+    const __m128i high = _mm256_extracti128_si256(shorts, 1);
+    const __m128i bytes = kSigned ? _mm_packs_epi16(low, high) : _mm_packus_epi16(low, high);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm_shuffle_epi32(bytes, kMiddleSwapped));
   } else {
-    _mm_storeu_si128(halves, a);
-    _mm_storeu_si128(halves + 1, b);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(shorts, kMiddleSwapped));
   }
 #else
-  const auto store_one = [](Narrow* at, Ints x) LEANSTEP_LAMBDA {
+  const auto narrowed = [](Ints x) LEANSTEP_LAMBDA {
 #if LEANSTEP_WIDTH == 16
     const auto words = RawWords(kSigned || !kMayBeNegative ? x.v : greater(x, 0).v);
     if constexpr (sizeof(Narrow) == 1) {
-      const __m128i packed = kSigned ? _mm512_cvtsepi32_epi8(words) : _mm512_cvtusepi32_epi8(words);
-      memcpy(at, &packed, sizeof(packed));
+      return kSigned ? _mm512_cvtsepi32_epi8(words) : _mm512_cvtusepi32_epi8(words);
     } else {
-      const __m256i packed = kSigned ? _mm512_cvtsepi32_epi16(words) : _mm512_cvtusepi32_epi16(words);
-      memcpy(at, &packed, sizeof(packed));
+      return kSigned ? _mm512_cvtsepi32_epi16(words) : _mm512_cvtusepi32_epi16(words);
     }
 #else
     constexpr int32_t kLevels = 1 << (8 * sizeof(Narrow));
     constexpr int32_t kLowest = kSigned ? -kLevels / 2 : 0;
-    const auto packed = __builtin_convertvector(lesser(greater(x, kLowest), kLowest + kLevels - 1).v, Raw<Narrow>);
-    memcpy(at, &packed, sizeof(packed));
+    return __builtin_convertvector(lesser(greater(x, kLowest), kLowest + kLevels - 1).v, Raw<Narrow>);
 #endif
   };
-  store_one(to, first);
-  store_one(to + kWidth, second);
+  const auto low = narrowed(first);
+  const auto high = narrowed(second);
+  memcpy(to, &low, sizeof(low));
+  memcpy(to + kWidth, &high, sizeof(high));
 #endif
 }
 

@@ -11,7 +11,7 @@ namespace leanstep::LEANSTEP_ISA {
 
 // Room for the arrays, and the padded copies of short blocks, that a kernel has at one time.
 struct alignas(64) Scratch {
-  float buffers[28][kBlockSize];
+  float buffers[24][kBlockSize];
 };
 
 template <int32_t kStep>
@@ -68,7 +68,7 @@ class Team {
 
   // Takes each slot through `x = a(slot); b(x); c(slot, x); d(slot, x)`. An update is one long chain of dependent
   // operations, and a processor cannot look far enough ahead to overlap two of them. So the stages of neighbouring
-  // slots are interleaved: all four if kDeep, which is for a `b` and a `c` that use the divider.
+  // slots are interleaved: `a` with the rest or, if kDeep, all four. That pays when `b` and `c` keep the divider busy.
   template <bool kDeep, class A, class B, class C, class D>
   static LEANSTEP_INLINE void pipeline(const Block& block, A a, B b, C c, D d) {
     const std::ptrdiff_t count = slots(block);

@@ -1,4 +1,5 @@
-// The apply phase: decode, update, encode.
+// The apply phase. A first pass over a block decodes and updates its moments, and a second encodes them and moves the
+// weights.
 //
 // A step never writes a non-finite weight, whatever the cause. Such an element keeps what it had, and is counted.
 // The guards that see to this cost a fifth of the arithmetic, so a block is first tried without them.
@@ -66,7 +67,7 @@ class BlockStep {
     for (int slot = 0; slot < team.slots(block); ++slot) {
       const Element<Floats> old = in_.at(slot, updater_);
       Element<Floats> e = old;
-      updater_.advance_clamped(e);
+      updater_.update_clamped(e);
       const Floats weight = updater_.moved(e.weight, e.direction);
       const auto sound = both(is_finite(e.grad), magnitude(weight) <= largest_weight_);
       skipped = skipped + select(sound, Ints(0), select(team.template ramp<1>(slot) < block.count, Ints(1), Ints(0)));
@@ -130,8 +131,8 @@ struct Apply {
   // Returns the number of elements that it skipped.
   template <class Team>
   static LEANSTEP_INLINE int32_t step_block(const Team& outer, const Work& work, const Record& record,
-                                            const Updater<Update, Formats>& updater, float safe_square, const Block& block,
-                                            const typename Team::Array& noise) {
+                                            const Updater<Update, Formats>& updater, float safe_square,
+                                            const Block& block, const typename Team::Array& noise) {
     using Stepper = BlockStep<Team, Update, Formats, Weights>;
     // On a GPU the hot path is compiled for whole blocks alone. Anything else is loaded value by value.
     if (__builtin_expect(block.whole || !Team::kNeedsWholeBlocks, 1)) {

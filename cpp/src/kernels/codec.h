@@ -1,5 +1,6 @@
 // A codec holds one moment of one block. It loads the codes and then the header, decodes it a slot at a time, and
-// collects the new values, which changes nothing in memory. `fit` then chooses a grid for them, and returns the encoder that stores them.
+// collects the new values, which changes nothing in memory. `fit` then chooses a grid for them, and returns the encoder
+// that stores them.
 #pragma once
 
 #include "kernels/work.h"
@@ -10,8 +11,8 @@ namespace leanstep {
 
 // What a rule can tell a codec about the values that matter.
 struct Hints {
-  int emphasis;  // see SignedGrid::around
-  float eps;     // what the rule adds to a root
+  int emphasis;        // see SignedGrid::around
+  float eps;           // what the rule adds to a root
   float per_unit = 1;  // turns a collected ratio into the true one
 };
 

@@ -32,9 +32,9 @@ struct Updater {
     Update::template advance<Formats>(c, e);
   }
 
-  // With a gradient that cannot overflow the moments.
+  // All three stages, with a gradient that cannot overflow the moments.
   template <class Floats>
-  LEANSTEP_INLINE void advance_clamped(Element<Floats>& e) const {
+  LEANSTEP_INLINE void update_clamped(Element<Floats>& e) const {
     const Floats grad = e.grad;
     if constexpr (Update::kLargestGradient < kLargestFloat) e.grad = clamp(grad, Update::kLargestGradient * units.grad);
     advance(e);
@@ -104,12 +104,8 @@ struct Elements {
   // kPlain is cheaper, and gives the same bits if the second moment's grid is straight and (where it rescales) l2 is 0.
   template <bool kPlain = false>
   LEANSTEP_INLINE Element<Floats> at(int slot, const Updater<Update, Formats>& updater) const {
-    Element<Floats> e{weights[slot],
-                      grads[slot] * updater.grad_gain,
-                      factors[slot],
-                      first.decode(slot),
-                      second.template decode<!kPlain>(slot),
-                      third.decode(slot)};
+    Element<Floats> e{weights[slot],      grads[slot] * updater.grad_gain,       factors[slot],
+                      first.decode(slot), second.template decode<!kPlain>(slot), third.decode(slot)};
     if constexpr (Update::kCouples && !(kPlain && kRescales)) e.grad = mul_add(e.weight, updater.c.l2, e.grad);
     if constexpr (Formats::kHasRatio) e.first.value = first.scale(e.first.value, e.second.root);
     if constexpr (kRescales) {
@@ -120,12 +116,14 @@ struct Elements {
     return e;
   }
 
-  // Calls advanced(element) and then finished(slot, element) for each slot, with no guard against huge or non-finite
-  // values.
+  // Takes each slot through the update, with no guard against huge or non-finite values. It calls advanced(element)
+  // once the moments have the gradient, rooted(slot, element) once the roots can be used without a wait, and
+  // finished(slot, element) once the direction can.
   template <class Advanced, class Rooted, class Finished>
   LEANSTEP_INLINE void update_unguarded(Team& team, const Block& block, const Updater<Update, Formats>& updater,
                                         Advanced advanced, Rooted rooted, Finished finished) const {
-    if (!second.bends() && !(kRescales && updater.couples)) return update<true>(team, block, updater, advanced, rooted, finished);
+    if (!second.bends() && !(kRescales && updater.couples))
+      return update<true>(team, block, updater, advanced, rooted, finished);
     mark<Detour::kStretchedBlock>();
     update<false>(team, block, updater, advanced, rooted, finished);
   }

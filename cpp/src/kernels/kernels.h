@@ -1,6 +1,9 @@
 // Every kernel. Each back end builds its table from this list.
 #pragma once
 
+#include <type_traits>
+#include <utility>
+
 #include "kernels/apply.h"
 #include "kernels/convert.h"
 #include "kernels/factors.h"
@@ -23,15 +26,15 @@ using RuleKernels =
 template <class... Rule>
 Join<RuleKernels<Rule>...> rule_kernels(List<Rule...>);
 
-template <Format... kFormats>
-using Conversions = List<Convert<kFormats, true>..., Convert<kFormats, false>...>;
+template <std::size_t... kIndex>
+List<Convert<kQuantizedFormats[kIndex], true>..., Convert<kQuantizedFormats[kIndex], false>...> conversions(
+    std::index_sequence<kIndex...>);
 
 using Kernels =
     Join<decltype(rule_kernels(Rules{})),
          List<Scan<Float32Weights>, Scan<HalfWeights>, Total<false>, Total<true>, FactorTiles<Float32Weights>,
               FactorTiles<HalfWeights>, FactorMeans, FactorColumns, Copy<uint32_t>, Copy<std::uint16_t>>,
-         Conversions<Format::kSquare8, Format::kSquare16, Format::kRatio8, Format::kSigned8, Format::kSigned16,
-                     Format::kSquare4, Format::kRatio4, Format::kSigned4>>;
+         decltype(conversions(std::make_index_sequence<std::extent_v<decltype(kQuantizedFormats)>>{}))>;
 
 // Returns Entry<Kernel>::get() for the kernel with this key, or null. A back end can split its build into kParts
 // translation units, each of which instantiates and finds only its own share.

@@ -92,7 +92,7 @@ struct Measure {
       LEANSTEP_UNROLL
       for (int slot = 0; slot < team.slots(block); ++slot) {
         auto e = elements.at(slot, updater);
-        updater.advance_clamped(e);
+        updater.update_clamped(e);
         const auto change = updater.descent(e.weight, e.direction) * updater.c.step;
         weights.add(select(is_finite(e.weight), e.weight, 0.0F));
         changes.add(select(both(is_finite(e.grad), is_finite(change)), change, 0.0F));
