@@ -13,6 +13,7 @@ constexpr int kLeastGroups = 0;
 template <class Update, class Formats, class Weights>
 constexpr int kLeastGroups<Apply<Update, Formats, Weights>> =
     (Formats::kHasThird && Formats::kQuantized) || (Weights::kHalf && Formats::kFirst == Format::kSigned4) ? 4
+    : Update::template kFactored<Formats> && Formats::kQuantized                                           ? 5
     : !Weights::kHalf || Formats::kHasThird || Update::template kFactored<Formats>                         ? 0
     : Formats::kFirst >= Format::kSigned8                                                                  ? 5
                                                                                                            : 6;

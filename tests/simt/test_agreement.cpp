@@ -306,5 +306,21 @@ TEST_P(Agreement, ScalarsInDeviceMemory) {
   EXPECT_EQ(health_of(after, 0).skipped_steps, 1);
 }
 
+// The host cannot validate these, so the kernel's guard is all that protects the weights.
+TEST_P(Agreement, NonFiniteScalarsInDeviceMemoryMoveNoWeight) {
+  for (const char* rule : {"adam", "sgd", "rmsprop", "lion", "ademamix", "lamb", "adafactor"}) {
+    for (const double value : {double{NAN}, double{INFINITY}}) {
+      SCOPED_TRACE(rule + (" with a weight decay of " + std::to_string(value)));
+      Scenario scenario{options_for(rule, {{"weight_decay", value}}), {{{2, 264}, kF32}}};
+      scenario.live_options = {"weight_decay"};
+      Training training(scenario, Device::cuda());
+      const Snapshot before = training.snapshot();
+      const Snapshot after = training.run(1).snapshot();
+      EXPECT_EQ(bytes_of(after, "0.weight"), bytes_of(before, "0.weight"));
+      EXPECT_EQ(health_of(after, 0).skipped_values, 2 * 264);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace leanstep::simt

@@ -25,7 +25,7 @@
 
 namespace leanstep {
 
-// Branches that an ordinary block does not take.
+// Branches that an ordinary block does not take. Adam with coupled decay decodes every block as a stretched one.
 enum class Detour : unsigned char { kRare = 1, kStretchedBlock = 2, kOtherWeights = 3 };
 
 // Leaves a profiler trigger, which has no other effect, in the GPU's machine code. It keeps the branch from being

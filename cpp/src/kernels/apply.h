@@ -2,7 +2,7 @@
 // weights.
 //
 // A step never writes a non-finite weight, whatever the cause. Such an element keeps what it had, and is counted.
-// The guards that see to this cost a fifth of the arithmetic, so a block is first tried without them.
+// The guards that see to this are costly, so a block is first tried without them.
 #pragma once
 
 #include "kernels/elements.h"
@@ -33,15 +33,15 @@ class BlockStep {
   // Changes nothing in memory. Returns whether all values were small enough that no guard could have been needed, and
   // then the results are those of step_guarded, bit for bit. Otherwise the block has to start again.
   LEANSTEP_INLINE bool try_unguarded(Team& team, const Block& block, float safe_square) {
-    // Each bounds the squares of some values. A huge or non-finite gradient shows in the moments, if it is not
-    // scaled on its way there, and their codecs may know their largest values anyway.
+    // The two sums bound the squares of the weights and of the directions. A huge or non-finite gradient shows in a
+    // second moment's root, or in a first moment that no factor has scaled, and a codec may know their peaks anyway.
     constexpr bool kFirstShowsGrad = decltype(in_.first)::kHasPeak && !Update::template kFactored<Formats>;
-    Floats inputs = 0.0F;
+    Floats weights = 0.0F;
     Floats results = 0.0F;
     in_.update_unguarded(
         team, block, updater_,
         [&](const Element<Floats>& e) LEANSTEP_LAMBDA {
-          inputs = mul_add(e.weight, e.weight, inputs);
+          weights = mul_add(e.weight, e.weight, weights);
           if constexpr (!Formats::kHasSecond && !kFirstShowsGrad) results = mul_add(e.grad, e.grad, results);
         },
         [&](int slot, Element<Floats>& e) LEANSTEP_LAMBDA {
@@ -57,7 +57,7 @@ class BlockStep {
         });
     if constexpr (kFirstShowsGrad) results = mul_add(in_.first.peak(), in_.first.peak(), results);
     if constexpr (decltype(in_.second)::kHasPeak) results = results + in_.second.peak();
-    return team.all(inputs + results < safe_square);
+    return team.all(weights + results < safe_square);
   }
 
   // Returns the number of elements that it skipped.

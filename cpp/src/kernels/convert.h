@@ -13,6 +13,7 @@ struct Convert {
   static constexpr int kRun = 4;
   static constexpr bool kRatio = is_ratio(kFormat);
   static constexpr bool kSquare = is_square(kFormat);
+  static constexpr float kLargestRatio = 0x1p40F;  // keeps RatioCodec::worth finite for any root
 
   template <class Team>
   static LEANSTEP_INLINE void convert_block(Team team, const Work& work, const Block& block,
@@ -29,7 +30,8 @@ struct Convert {
       if constexpr (kQuantize) {
         Moment<Floats> moment = values.decode(slot);
         if constexpr (kSquare) moment.root = square_root(greater(saturated(moment).value, 0.0F));
-        if constexpr (kRatio) moment.value = select(root > 0.0F, clamp(divide(moment.value, root), 0x1p120F), 0.0F);
+        if constexpr (kRatio)
+          moment.value = select(root > 0.0F, clamp(divide(moment.value, root), kLargestRatio), 0.0F);
         moment.value = select(magnitude(moment.value) < kSmallestFloat, 0.0F, moment.value);  // as arithmetic would
         codec.collect(slot, moment);
       } else {

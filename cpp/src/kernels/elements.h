@@ -122,8 +122,8 @@ struct Elements {
   template <class Advanced, class Rooted, class Finished>
   LEANSTEP_INLINE void update_unguarded(Team& team, const Block& block, const Updater<Update, Formats>& updater,
                                         Advanced advanced, Rooted rooted, Finished finished) const {
-    if (!second.bends() && !(kRescales && updater.couples))
-      return update<true>(team, block, updater, advanced, rooted, finished);
+    const bool plain = !second.bends() && !(kRescales && updater.couples);
+    if (plain) return update<true>(team, block, updater, advanced, rooted, finished);
     mark<Detour::kStretchedBlock>();
     update<false>(team, block, updater, advanced, rooted, finished);
   }

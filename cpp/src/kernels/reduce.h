@@ -27,8 +27,8 @@ class SquareSum {
   Floats shrunk_ = 0.0F;
 };
 
-// As in the apply phase, a unit is first summed without guards. That result stands if it is below this, which shows
-// that no value was non-finite or in need of clamping.
+// As in the apply phase, a unit is first summed without guards. That result stands if it is below this, in the
+// gradient's units, which shows that no value was non-finite or in need of clamping.
 inline constexpr float kOrdinarySum = 0x1p100F;
 
 // The gradient's sum of squares, and its number of non-finite values.

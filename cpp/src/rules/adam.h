@@ -34,7 +34,7 @@ struct AdamUpdate : UpdateTraits {
     const float first = divide(grad, c.mean.gain);
     c.l2 *= grad;
     c.step = divide(c.step, first);
-    c.decay = lesser(c.decay * first, kLargestFloat);
+    c.decay *= first;
     return {grad, first};
   }
 

@@ -59,7 +59,7 @@ LEANSTEP_INLINE Moment<Floats> saturated(const Moment<Floats>& moment) {
 template <class Floats>
 struct Element {
   Floats weight = 0.0F;
-  Floats grad = 0.0F;    // unscaled, clipped, and negated to maximize
+  Floats grad = 0.0F;    // unscaled, clipped, negated to maximize, with l2 added, and in the update's Units
   Floats factor = 0.0F;  // 1 / sqrt(v) from a factored second moment
   Moment<Floats> first{}, second{}, third{};
   Floats direction = 0.0F;  // also for whatever `advance` wants to pass on
@@ -138,9 +138,10 @@ inline bool may_be_nonzero(const Scalar& scalar) { return scalar.address != null
 
 LEANSTEP_INLINE float narrow(double x) { return static_cast<float>(x); }
 
-// The coefficient `decay` that takes `share` of a weight away in a step of size `step`.
+// The coefficient `decay` that takes `share` of a weight away in a step of size `step`. A share that is not finite
+// stays so, and the kernel then skips: an option in a GPU's memory has not been validated.
 LEANSTEP_INLINE float decay_per_step(double share, double step) {
-  return step < kSmallestFloat ? 0 : narrow(lesser(share / step, double{kLargestFloat}));
+  return narrow(step < kSmallestFloat ? 0 * share : share / step);
 }
 
 // Squares of smaller values underflow, so a smaller eps could not keep a step bounded.

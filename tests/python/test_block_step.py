@@ -1,0 +1,106 @@
+"""The edges of a kernel's work on one block: each place in it, each length of it, and the limits of the arithmetic."""
+
+import math
+
+import pytest
+import torch
+
+from support.cases import BY_ID, CASES, FOUR_BIT, every_case, every_state_format, over
+from support.runs import assert_identical, clone_params, make_params, noise, relative_error, run, set_grads
+
+pytestmark = pytest.mark.filterwarnings("ignore:leanstep skipped")
+
+every_elementwise_case = over(case for case in (*CASES, *FOUR_BIT) if case.elementwise)
+
+
+@every_elementwise_case
+@pytest.mark.parametrize("width", [256, 140])
+@pytest.mark.parametrize("spoiled", ["grad", "data"])
+@pytest.mark.parametrize("value", [math.nan, -math.nan, -math.inf], ids=["nan", "negative-nan", "-inf"])
+def test_a_bad_value_is_caught_at_every_place_and_its_neighbours_step_as_without_it(
+    case, width, spoiled, value, device
+):
+    clean, dirty = (run(case.build(make_params([(width, width)], device)), 2) for _ in range(2))
+    [expected], [param] = (opt.param_groups[0]["params"] for opt in (clean, dirty))
+    set_grads([param], 2)
+    getattr(param, spoiled).diagonal().fill_(value)
+    before = param.detach().diagonal().clone()
+    dirty.step()
+    run(clean, 1, start=2)
+    expected.data.diagonal().copy_(before)
+    assert_identical(param, expected)
+    assert dirty.health()[0].skipped_values == width
+
+
+@over(["adam", "adamw", "adamw-amsgrad", "adamw-4bit", "lion", "lion-4bit", "lamb", "adafactor-momentum"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
+def test_a_block_of_any_length_is_stepped_whole_and_nothing_beyond_it(case, dtype, device):
+    lengths = range(1, 257)
+    weights, grads = (noise((256, 320), seed, scale).to(device, dtype) for seed, scale in ((0, 0.1), (1, 0.01)))
+    inside = torch.arange(320) < torch.tensor(lengths)[:, None]
+    grads[~inside] = math.nan
+    before = weights.clone()
+    params = [torch.nn.Parameter(row[:length]) for row, length in zip(weights, lengths, strict=True)]
+    exact = clone_params(params, "cpu", torch.float64)
+    for param, twin, row in zip(params, exact, grads, strict=True):
+        param.grad = row[: len(param)]
+        twin.grad = param.grad.cpu().double()
+    # A first step does not depend on how the state is rounded.
+    opt = case.build(params, lr=0.25, min_quantized_size=1)
+    opt.step()
+    case.build_reference(exact, lr=0.25).step()
+    assert not opt.health()
+    assert_identical(weights[~inside], before[~inside])
+    torch.testing.assert_close(weights[inside].cpu().double(), torch.cat(exact).detach(), rtol=5e-3, atol=1e-3)
+
+
+@every_case
+@every_state_format
+@pytest.mark.parametrize("lr", [0.0, 1e-300, 1e-42, 1e-36])
+def test_an_lr_that_has_decayed_to_nothing_moves_and_skips_nothing(case, state_bits, lr, device):
+    params = make_params(device=device)
+    for param in params:
+        param.data.mul_(1e3)
+    before = clone_params(params)
+    opt = run(case.build(params, lr=lr, state_bits=state_bits), 3)
+    assert not opt.health()
+    assert_identical(params, before)
+
+
+@over(["adamw", "adamw-amsgrad", "lion", "ademamix"])
+@every_state_format
+def test_a_decay_below_half_of_a_weights_last_place_takes_effect(case, state_bits, device):
+    """A weight that is decayed and rounded before its update would not change at all."""
+    lr, weight_decay, steps = 2e-6, 0.01, 50
+    start, plain, decayed = (make_params([(256, 256)], device) for _ in range(3))
+    for params, decay in ((plain, 0.0), (decayed, weight_decay)):
+        opt = case.build(params, weight_decay=decay, state_bits=state_bits)
+        for step in range(steps):
+            opt.param_groups[0]["lr"] = lr * (1 + 0.01 * (step - 24.5))  # or Lion's steps would all round alike
+            run(opt, 1, start=step)
+    share = ((plain[0] - decayed[0]) * start[0]).sum() / start[0].square().sum()
+    assert share.item() == pytest.approx(lr * weight_decay * steps, rel=0.1)
+
+
+@every_elementwise_case
+@pytest.mark.parametrize(("dtype", "lr"), [(torch.float16, 1e7), (torch.float32, 1e40)], ids=["float16", "float32"])
+def test_a_step_size_that_overflows_ordinary_weights_is_caught(case, dtype, lr, device):
+    [param] = make_params([(16, 256)], device, dtype)
+    opt = run(case.build([param], lr=lr), 3, scale=10)
+    assert param.isfinite().all()
+    assert opt.health()[0].skipped_values > 0
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw"])
+@pytest.mark.parametrize("betas", [(0.0, 0.1), (0.0, 0.999999), (0.5, 0.9), (0.9999, 0.99999)], ids=str)
+@pytest.mark.parametrize("scale", [1e-10, 1.0, 1e15])
+def test_adams_state_is_in_true_units_whatever_the_betas(name, betas, scale, device):
+    """The kernel works in units that depend on the betas, and those may change between any two steps."""
+    params = make_params([(16, 256)], device)
+    start, exact = (clone_params(params, "cpu", torch.float64) for _ in range(2))
+    options = {"eps": 1e-8 * scale, "weight_decay": 0.1 * scale if name == "adam" else 0.1}
+    for opt in (BY_ID[name].build(params, **options), BY_ID[name].build_reference(exact, **options)):
+        run(opt, 5, scale=scale)
+        opt.param_groups[0]["betas"] = betas
+        run(opt, 3, start=5, scale=scale)
+    assert relative_error(params[0], exact[0], start[0]) < 0.03
