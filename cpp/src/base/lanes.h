@@ -46,6 +46,9 @@ LEANSTEP_INLINE int32_t lesser_unsigned(int32_t a, int32_t b) {
 }
 LEANSTEP_INLINE int32_t magnitude(int32_t x) { return x < 0 ? -x : x; }
 
+// `flag` is not negative.
+LEANSTEP_INLINE int32_t unless_zero(int32_t flag, int32_t x) { return flag == 0 ? 0 : x; }
+
 // Wraps around on overflow.
 LEANSTEP_INLINE int32_t mul_add(int32_t a, int32_t b, int32_t c) {
   return static_cast<int32_t>(static_cast<uint32_t>(a) * static_cast<uint32_t>(b) + static_cast<uint32_t>(c));

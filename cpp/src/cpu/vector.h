@@ -137,6 +137,14 @@ LEANSTEP_INLINE Ints select(Mask mask, Ints a, Ints b) {
 #endif
 }
 
+LEANSTEP_INLINE Ints unless_zero(Ints flag, Ints x) {
+#if LEANSTEP_WIDTH == 8
+  return Raw<int32_t>(_mm256_sign_epi32(RawWords(x.v), RawWords(flag.v)));
+#else
+  return select(flag == 0, Ints(0), x);
+#endif
+}
+
 #ifdef LEANSTEP_X86
 LEANSTEP_INLINE Floats lesser(Floats a, Floats b) { return LEANSTEP_X86(min_ps)(a.v, b.v); }
 LEANSTEP_INLINE Floats greater(Floats a, Floats b) { return LEANSTEP_X86(max_ps)(a.v, b.v); }

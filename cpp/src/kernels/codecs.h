@@ -46,11 +46,27 @@ class SquareCodec : public Codes<Team, Code, RootGrid<Code>> {
       return this->encoder(team, block, Grid::uniform(low, range));
     }
     mark<Detour::kStretchedBlock>();
-    const Grid grid = high < floor ? Grid{} : fit_above(team, block, floor, high);
-    return this->encoder(team, block, has_zeros && high >= floor ? grid.with_zeros() : grid);
+    if (!has_zeros) return this->encoder(team, block, fit_all(team, block, low, range));
+    return this->encoder(team, block, high < floor ? Grid{} : fit_above(team, block, floor, high).with_zeros());
   }
 
  private:
+  // Means are taken over the top bits of values, so that they add up in an int.
+  static constexpr int kDroppedBits = 17;
+
+  static LEANSTEP_INLINE Grid around(int32_t low, uint32_t range, int32_t truncated_mean) {
+    const int32_t above = truncated_mean - low + (1 << (kDroppedBits - 1));
+    return Grid::around(low, range, lesser(static_cast<uint32_t>(greater(above, 0)), range));
+  }
+
+  // For a full block without zeros.
+  LEANSTEP_INLINE Grid fit_all(Team& team, const Block& block, int32_t low, uint32_t range) const {
+    Ints sum = 0;
+    team.for_each_slot(block,
+                       [&](int slot) LEANSTEP_LAMBDA { sum = sum + (as_bits(this->pending_[slot]) >> kDroppedBits); });
+    return around(low, range, team.sum(sum) * ((1 << kDroppedBits) / kBlockSize));
+  }
+
   LEANSTEP_INLINE Grid fit_above(Team& team, const Block& block, int32_t floor, int32_t high) const {
     Ints least = high - floor;
     Ints packed = 0;  // the count of values above bit 22, and the total of their top bits below it
@@ -58,14 +74,14 @@ class SquareCodec : public Codes<Team, Code, RootGrid<Code>> {
     for (int slot = 0; slot < team.slots(block); ++slot) {
       const Ints above = as_bits(this->pending_[slot]) - floor;
       least = lesser_unsigned(least, above);
-      packed = packed + select(above < 0, Ints(0), (above >> 17) + (1 << 22));
+      packed = packed + select(above < 0, Ints(0), (above >> kDroppedBits) + (1 << 22));
     }
     const int32_t low = team.min(least);
     const auto range = static_cast<uint32_t>(high - floor - low);
     if constexpr (!Grid::kCanBend) return Grid::uniform(floor + low, range);
     const int32_t sum = team.sum(packed);
-    const int32_t mean = round_to_int(divide(to_float(sum & 0x3fffff), to_float(sum >> 22)) * 0x1p17F) + (1 << 16);
-    return Grid::around(floor + low, range, lesser(static_cast<uint32_t>(greater(mean - low, 0)), range));
+    const float mean = divide(to_float(sum & 0x3fffff), to_float(sum >> 22));
+    return around(floor + low, range, floor + round_to_int(mean * (1 << kDroppedBits)));
   }
 
   Ints high_ = 0;

@@ -29,7 +29,7 @@ struct RootGrid {
   LEANSTEP_INLINE int32_t knee() const {
     return 1 + static_cast<int32_t>(lower_spacing <= upper_spacing ? kFineIntervals : kCoarseIntervals);
   }
-  LEANSTEP_INLINE int32_t knee_bits() const { return mul_add(knee() - 1, lower_spacing, low); }
+  LEANSTEP_INLINE int32_t origin() const { return mul_add(-1, lower_spacing, low); }  // where code 0 would lie
 
   static LEANSTEP_INLINE RootGrid uniform(int32_t low, uint32_t range) {
     uint32_t spacing = range / kIntervals + 1;
@@ -59,12 +59,14 @@ struct RootGrid {
 
   template <bool kMayBend, class Ints>
   LEANSTEP_INLINE auto decode(const Ints& code) const {
-    Ints bits = mul_add(code, lower_spacing, mul_add(-1, lower_spacing, low));
-    if constexpr (kCanBend && !kMayBend) return as_float(bits);
-    if constexpr (kCanBend) {
-      bits = select(code > knee(), mul_add(code, upper_spacing, mul_add(-knee(), upper_spacing, knee_bits())), bits);
+    if constexpr (kCanBend && kMayBend) {
+      const int32_t bend = upper_spacing - lower_spacing;
+      const Ints beyond = mul_add(greater(code, knee()), bend, mul_add(-knee(), bend, origin()));
+      return as_float(unless_zero(code, mul_add(code, lower_spacing, beyond)));
+    } else {
+      const Ints bits = mul_add(code, lower_spacing, origin());
+      return as_float(kCanBend ? bits : unless_zero(code, bits));
     }
-    return as_float(select(code == 0, Ints(0), bits));
   }
 
   LEANSTEP_INLINE float inverse_spacing() const {
@@ -74,14 +76,10 @@ struct RootGrid {
   // The position of `root` on the grid, plus `offset`. Zero lands far below code 0.
   template <bool kMayBend, class Floats>
   LEANSTEP_INLINE Floats locate(const Floats& root, float inverse, const Floats& offset) const {
-    const auto bits = as_bits(root);
-    const int32_t origin = mul_add(-1, lower_spacing, low);
-    if constexpr (!(kCanBend && kMayBend)) return mul_add(to_float(bits - origin), inverse, offset);
-    using Ints = decltype(bits);
-    const auto upper = bits > knee_bits();
-    return mul_add(to_float(bits - select(upper, Ints(knee_bits()), Ints(origin))),
-                   select(upper, Floats(divide(1.0F, to_float(upper_spacing))), Floats(inverse)),
-                   select(upper, offset + to_float(knee()), offset));
+    const Floats distance = to_float(as_bits(root) - origin());
+    if constexpr (!(kCanBend && kMayBend)) return mul_add(distance, inverse, offset);
+    const Floats lower = lesser(distance, to_float(mul_add(knee(), lower_spacing, 0)));
+    return mul_add(distance - lower, divide(1.0F, to_float(upper_spacing)), mul_add(lower, inverse, offset));
   }
 };
 
