@@ -25,12 +25,13 @@ class Gate:
     own_options: dict[str, Any] = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
     shapes: Shapes = ROBERTA_BASE
+    stretched: bool = False
     rounds: int = 21
 
 
 GATES = (
-    # On a CPU this gate and LoRA's stand at what was reached. docs/performance.md has the aims, and what limits them.
-    Gate("adamw-vs-torch", "AdamW", "fused", cpu=0.8, cuda=1.5),
+    Gate("adamw-vs-torch", "AdamW", "fused", cpu=1.4, cuda=1.5),
+    Gate("adamw-stretched-vs-torch", "AdamW", "fused", None, stretched=True),
     Gate("adamw-vs-bitsandbytes", "AdamW", "bitsandbytes", cpu=20, cuda=1.0, rounds=5),
     Gate("adamw-vs-torchao", "AdamW", "torchao.optim:AdamW8bit", None, cuda=1.0),
     Gate("adamw-vs-flashoptim", "AdamW", "flashoptim:FlashAdamW", None, cuda=1.0, dtype=torch.bfloat16),
@@ -39,6 +40,7 @@ GATES = (
     Gate("adamw-bf16-master24-vs-torch", "AdamW", "fused", None, dtype=torch.bfloat16, own_options={"master_bits": 24}),
     Gate("adamw-fp16-vs-torch", "AdamW", "fused", None, dtype=torch.float16),
     Gate("adamw-clipping-vs-torch-unclipped", "AdamW", "fused", None, own_options={"max_grad_norm": 1.0}),
+    # This one stands at what was reached. docs/performance.md has the aim, and what limits it.
     Gate("adamw-lora-vs-torch", "AdamW", "fused", cpu=0.75, shapes=LORA, rounds=101),
     Gate("sgd-momentum-vs-torch", "SGD", "fused", cpu=1.0, cuda=1.0, options={"momentum": 0.9}),
     Gate("sgd-vs-torch", "SGD", "fused", None),  # no state: both move the same bytes
@@ -64,7 +66,7 @@ def test_step(gate: Gate, device: torch.device, short: bool, race: Callable[...,
     rival = rival_class(gate, device)
     # A rival that is not fused spends its time on temporaries, which a smaller model would let it reuse.
     shapes = TWO_LAYERS if short and gate.rival == "fused" and gate.shapes is ROBERTA_BASE else gate.shapes
-    work = Workload(shapes, gate.dtype, device)
+    work = Workload(shapes, gate.dtype, device, stretched=gate.stretched)
     ours = work.warm_up(getattr(leanstep, gate.optimizer)(work.params, **gate.options, **gate.own_options))
     # torch's fp16 step turns its weights to NaN, which would send ours down another path.
     theirs = rival(

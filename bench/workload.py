@@ -18,12 +18,14 @@ class Workload:
     """Weights, in one buffer, with gradients that `refresh` draws anew.
 
     A gradient that never changed would leave every moment proportional to it, which is unlike training.
+    With `stretched`, one gradient in each block is so large that the second moment needs a grid of two segments.
     """
 
-    def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device, *, stretched: bool = False) -> None:
         generator = torch.Generator().manual_seed(0)
         self._noise = torch.randn(1 << 20, generator=generator).to(device, dtype)
         self._offset = 0
+        self._stretched = stretched
         sizes = [math.prod(shape) for shape in shapes]
         self.weights, self.grads = (torch.empty(sum(sizes), dtype=dtype, device=device) for _ in range(2))
         self.params = []
@@ -40,6 +42,8 @@ class Workload:
 
     def refresh(self) -> None:
         self._fill(self.grads, 1e-3)
+        if self._stretched:
+            self.grads[::256] *= 1e3
 
     def warm_up(self, optimizer: torch.optim.Optimizer, steps: int = 8) -> torch.optim.Optimizer:
         for _ in range(steps):

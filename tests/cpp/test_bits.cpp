@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <set>
 
 #include "checks.h"
 
@@ -56,14 +57,17 @@ TEST(InstructionSets, ThoseWithFmaGiveTheSameBits) {
 std::string digests() {
   const std::pair<DType, Storage> formats[] = {{DType::kFloat32, {32}},
                                                {DType::kFloat32, {8}},
+                                               {DType::kFloat32, {4}},
                                                {DType::kBFloat16, {8}},
                                                {DType::kBFloat16, {8, 4096, 24}},
                                                {DType::kFloat16, {8, 4096, 32}}};
+  const std::set<std::string> four_bit_cases{"adamw", "sgd", "lion"};
   std::ostringstream text;
   for (const Case& each : cases()) {
     if (!each.elementwise) continue;
     for (const auto& [dtype, storage] : formats) {
-      Training training(each.options, storage, {}, Model({{33, 130}, {7}}, dtype));
+      if (storage.state_bits == 4 && four_bit_cases.count(each.name) == 0) continue;
+      Training training(each.options, storage, {}, Model({{33, 130}, {8, 545}, {7}}, dtype));
       training.run(10);
       text << each.name << ' ' << name_of(dtype) << ' ' << storage.state_bits << ' ' << storage.master_bits << ' '
            << digest(training) << '\n';
