@@ -54,6 +54,7 @@ class BackwardHandle:
             raise ValueError("this optimizer already steps in backward. Use the handle that it has, or remove() that")
         self._optimizer = optimizer
         self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}  # by the parameter's id
+        self._positions: dict[int, int] = {}  # likewise
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._paused = self._removed = self._surveyed = self._stepping = False
         self._check_options()
@@ -97,6 +98,16 @@ class BackwardHandle:
     def _params(self) -> list[Tensor]:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
 
+    def _position_of(self, param: Tensor) -> int | None:
+        """Groups may be edited at any time, so a remembered position is checked before it is used."""
+        index = self._positions.get(id(param), 0)
+        for group in self._optimizer.param_groups:
+            if 0 <= index < len(group["params"]) and group["params"][index] is param:
+                return self._positions.get(id(param), 0)
+            index -= len(group["params"])
+        self._positions = {id(each): position for position, each in enumerate(self._params())}
+        return self._positions.get(id(param))
+
     def _attach(self) -> None:
         """Also called after each step, for parameters that have been added or unfrozen."""
         for param in self._params():
@@ -137,8 +148,7 @@ class BackwardHandle:
 
     def _step(self, param: Tensor) -> None:
         with self._lock:
-            position = next((i for i, each in enumerate(self._params()) if each is param), None)  # groups may be edited
-            if self._paused or position is None or param.grad is None:
+            if self._paused or param.grad is None or (position := self._position_of(param)) is None:
                 return
             self._check_options()
             if not self._surveyed:

@@ -31,6 +31,7 @@ class _Settled(NamedTuple):
     dtype: torch.dtype
     position: int
     names: tuple[str, ...]
+    read: Callable[[_state.State], Any]  # the entries with those names, and then the key
     distributed: bool
 
 
@@ -79,7 +80,7 @@ class Optimizer(CheckedGroups):
         self._check_group(group)
         total = sum(len(each["params"]) for each in self.param_groups)
         for index, param in enumerate(group["params"]):
-            if param.grad is None or self._is_settled(param, layout, first + index):
+            if param.grad is None or self._if_settled(param, layout, first + index):
                 continue
             position, name = first + index, name_in(group, index)
             label = label_of(position, name)
@@ -100,15 +101,18 @@ class Optimizer(CheckedGroups):
             if old and (before is None or before.state is not old):  # reports go on counting from a loaded step
                 self._owner.monitor.steps = max(self._owner.monitor.steps, int(self.state[param]["step"]))
             names = tuple(spec.name for spec in specs)
+            read = operator.itemgetter(*names, "key")
             self._settled[id(param)] = _Settled(
-                self.state[param], layout, param.dtype, position, names, _shards.is_dtensor(param)
+                self.state[param], layout, param.dtype, position, names, read, _shards.is_dtensor(param)
             )
 
-    def _is_settled(self, param: Tensor, layout: tuple[int, ...], position: int) -> bool:
+    def _if_settled(self, param: Tensor, layout: tuple[int, ...], position: int) -> _Settled | None:
         settled = self._settled.get(id(param))
-        if settled is None or not settled.state or settled.state is not self.state.get(param):
-            return False
-        return settled.layout == layout and settled.dtype is param.dtype and settled.position == position
+        if settled is None:
+            return None
+        state, its_layout, dtype, its_position, _, _, _ = settled
+        fits = its_layout == layout and dtype is param.dtype and its_position == position
+        return settled if fits and state and state is self.state.get(param) else None
 
     def _init_group(
         self,
@@ -138,11 +142,13 @@ class Optimizer(CheckedGroups):
             if grad.layout is not torch.strided:
                 label = label_of(position, name_in(group, position - first))
                 raise TypeError(f"{label} has a sparse gradient. Use sparse=False, or torch.optim.SparseAdam for it")
-            if not self._is_settled(param, layout, position):
+            settled = self._if_settled(param, layout, position)
+            if settled is None:
                 self._settle(group, layout, first)
-            own, _, _, _, names, distributed = self._settled[id(param)]
+                settled = self._settled[id(param)]
+            own, _, _, _, names, read, distributed = settled
             try:
-                tensors, key = [own[name] for name in names], own["key"]
+                *tensors, key = read(own)
             except KeyError as error:
                 raise ValueError(
                     f"{self._owner.labels[position]}: the state lacks {error}. Load it again, or clear it"
