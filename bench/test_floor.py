@@ -26,7 +26,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "LARS": {"momentum": 0.9, "weight_decay": 0.01},
 }
 # On roberta-base's shapes. The aim is 0.7, and the lower gates stand at what was reached: see docs/performance.md.
-CPU_GATES = {"Lion": 0.39, "SGD": 0.38, "LAMB": 0.5, "Adafactor": 0.7}
+CPU_GATES = {"Lion": 0.5, "SGD": 0.5, "LAMB": 0.7, "Adafactor": 0.7}
 
 ROWS = math.ceil(sum(map(math.prod, ROBERTA_BASE)) / 4096)
 MODELS: dict[str, Shapes] = {"roberta": ROBERTA_BASE, "lora": LORA, "huge": ((10 * ROWS, 4096),)}
