@@ -8,15 +8,20 @@ namespace leanstep::cuda {
 // The groups that must fit on a multiprocessor; 0 leaves it to the compiler. Left alone, it spends so many registers on
 // the rarer 16-bit formats that too few loads are in flight to fill the memory bus. These are the most that do not
 // spill.
+template <class Update, class Formats, class Weights>
+constexpr int least_groups() {
+  constexpr bool kFactored = Update::template kFactored<Formats>;
+  if (Formats::kHasThird && Formats::kQuantized) return 4;
+  if (Weights::kHalf && Formats::kFirst == Format::kSigned4) return 4;
+  if (kFactored && Formats::kQuantized) return 5;
+  if (!Weights::kHalf || Formats::kHasThird || kFactored) return 0;
+  return Formats::kFirst >= Format::kSigned8 ? 5 : 6;
+}
+
 template <class Body>
 constexpr int kLeastGroups = 0;
 template <class Update, class Formats, class Weights>
-constexpr int kLeastGroups<Apply<Update, Formats, Weights>> =
-    (Formats::kHasThird && Formats::kQuantized) || (Weights::kHalf && Formats::kFirst == Format::kSigned4) ? 4
-    : Update::template kFactored<Formats> && Formats::kQuantized                                           ? 5
-    : !Weights::kHalf || Formats::kHasThird || Update::template kFactored<Formats>                         ? 0
-    : Formats::kFirst >= Format::kSigned8                                                                  ? 5
-                                                                                                           : 6;
+constexpr int kLeastGroups<Apply<Update, Formats, Weights>> = least_groups<Update, Formats, Weights>();
 
 template <class Body>
 __global__ void __launch_bounds__(kThreadsPerGroup, kLeastGroups<Body>) kernel(const __grid_constant__ Batch batch) {

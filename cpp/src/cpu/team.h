@@ -39,6 +39,19 @@ struct Paired {
   LEANSTEP_INLINE operator int() const { return static_cast<int>(slot); }  // NOLINT(google-explicit-constructor)
 };
 
+// Stores each pair of slots at once, as two vectors narrow faster together than apart.
+class PairNarrower {
+ public:
+  template <bool kMayBeNegative, bool kSecond, class Narrow>
+  LEANSTEP_INLINE void set(Narrow* block, Paired<kSecond> paired, Ints x) {
+    if constexpr (kSecond) store<kMayBeNegative>(block + (paired.slot - 1) * kWidth, first_, x);
+    first_ = x;
+  }
+
+ private:
+  Ints first_ = 0;
+};
+
 // A copy of a team takes scratch after the original's, and gives it back when it goes out of scope.
 class Team {
  public:
@@ -170,8 +183,7 @@ class Team {
 
     template <bool kMayBeNegative = true, bool kSecond>
     LEANSTEP_INLINE void set(Paired<kSecond> slot, Ints x) {
-      if constexpr (kSecond) store<kMayBeNegative>(data_ + start_of(slot) - kWidth, held_, x);
-      held_ = x;
+      pairs_.set<kMayBeNegative>(data_, slot, x);
     }
 
     LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {
@@ -181,7 +193,7 @@ class Team {
    private:
     T* target_;
     T* data_;
-    Ints held_ = 0;
+    PairNarrower pairs_;
   };
 
   template <bool kIsSigned>
@@ -217,8 +229,7 @@ class Team {
 
     template <bool kMayBeNegative = true, bool kSecond>
     LEANSTEP_INLINE void set(Paired<kSecond> slot, Ints x) {
-      if constexpr (kSecond) store<kMayBeNegative>(codes_ + start_of(slot) - kWidth, held_, x);
-      held_ = x;
+      pairs_.set<kMayBeNegative>(codes_, slot, x);
     }
 
     LEANSTEP_INLINE void flush(Team& /*team*/, const Block& block) {
@@ -231,7 +242,7 @@ class Team {
    private:
     Code* target_;
     typename Code::Byte* codes_;
-    Ints held_ = 0;
+    PairNarrower pairs_;
   };
 
   // One float for each value of a block.
