@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import leanstep
 from support.cases import BY_ID, CASES, FOUR_BIT, every_case, every_state_format, over
 from support.runs import assert_identical, clone_params, make_params, noise, relative_error, run, set_grads
 
@@ -30,6 +31,31 @@ def test_a_bad_value_is_caught_at_every_place_and_its_neighbours_step_as_without
     expected.data.diagonal().copy_(before)
     assert_identical(param, expected)
     assert dirty.health()[0].skipped_values == width
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("RMSprop", {"alpha": 0.0, "centered": True}),
+        ("RMSprop", {"alpha": 1.0, "momentum": 0.9}),
+        ("RMSprop", {"alpha": 1e-30, "centered": True}),
+        ("Adafactor", {"decay_rate": -60.0, "relative_step": False}),
+    ],
+    ids=["centered", "momentum", "tiny-alpha", "adafactor"],
+)
+@every_state_format
+def test_a_huge_gradient_is_clamped_though_neither_the_second_moment_nor_the_weight_shows_it(
+    name, options, state_bits, device
+):
+    moments = []
+    for size in (2e19, 2.0**59) if name == "Adafactor" else (1e25, 2.0**67):  # beyond the limit, and at it
+        [param] = make_params([(4096,)], device)
+        opt = run(getattr(leanstep, name)([param], lr=0.0, state_bits=state_bits, **options), 1)
+        param.grad[::256] = size
+        opt.step()
+        moments.append(opt.moments(param))
+        assert all(moment.isfinite().all() for moment in moments[-1].values())
+    assert_identical(*moments)
 
 
 @over(["adam", "adamw", "adamw-amsgrad", "adamw-4bit", "lion", "lion-4bit", "lamb", "adafactor-momentum"])

@@ -1,5 +1,4 @@
-// The apply phase. A first pass over a block decodes and updates its moments, and a second encodes them and moves the
-// weights.
+// The apply phase. A first pass over a block finds its new moments and weights, and a second encodes and stores them.
 //
 // A step never writes a non-finite weight, whatever the cause. Such an element keeps what it had, and is counted.
 // The guards that see to this are costly, so a block is first tried without them.
@@ -24,40 +23,37 @@ class BlockStep {
   using Ints = typename Team::Ints;
 
   LEANSTEP_INLINE BlockStep(Team& team, const Work& work, const Updater<Update, Formats>& updater, const Block& block)
-      : updater_(updater),
-        largest_weight_(Weights::largest(work)),
-        in_(team, work, block),
-        directions_(team),
-        out_(team, work, block) {}
+      : updater_(updater), largest_weight_(Weights::largest(work)), in_(team, work, block), out_(team, work, block) {}
 
   // Changes nothing in memory. Returns whether all values were small enough that no guard could have been needed, and
-  // then the results are those of step_guarded, bit for bit. Otherwise the block has to start again.
+  // then the results are those of step_guarded, bit for bit. Otherwise it is ready for step_guarded.
   LEANSTEP_INLINE bool try_unguarded(Team& team, const Block& block, float safe_square) {
-    // The two sums bound the squares of the weights and of the directions. A huge or non-finite gradient shows in a
+    // One sum bounds the squares of the new weights, and the other the gradients. A huge or non-finite one shows in a
     // second moment's root, or in a first moment that no factor has scaled, and a codec may know their peaks anyway.
     constexpr bool kFirstShowsGrad = decltype(in_.first)::kHasPeak && !Update::template kFactored<Formats>;
+    const auto fresh = in_;
     Floats weights = 0.0F;
-    Floats results = 0.0F;
+    Floats grads = 0.0F;
     in_.update_unguarded(
         team, block, updater_,
         [&](const Element<Floats>& e) LEANSTEP_LAMBDA {
-          weights = mul_add(e.weight, e.weight, weights);
-          if constexpr (!Formats::kHasSecond && !kFirstShowsGrad) results = mul_add(e.grad, e.grad, results);
+          if constexpr (!Formats::kHasSecond && !kFirstShowsGrad) grads = mul_add(e.grad, e.grad, grads);
         },
         [&](int slot, Element<Floats>& e) LEANSTEP_LAMBDA {
-          if constexpr (Formats::kSecond == Format::kFloat32) results = results + e.second.root;
+          if constexpr (Formats::kSecond == Format::kFloat32) grads = grads + e.second.root;
           collect_early(slot, e);
         },
         [&](int slot, const Element<Floats>& e) LEANSTEP_LAMBDA {
           in_.first.collect(slot, e.first);
-          if constexpr (!kFollowsRatio) {
-            directions_.set(slot, e.direction);
-            results = mul_add(e.direction, e.direction, results);
-          }
+          const Floats weight = updater_.moved(e.weight, e.direction);
+          out_.set(slot, weight);
+          weights = mul_add(weight, weight, weights);
         });
-    if constexpr (kFirstShowsGrad) results = mul_add(in_.first.peak(), in_.first.peak(), results);
-    if constexpr (decltype(in_.second)::kHasPeak) results = results + in_.second.peak();
-    return team.all(weights + results < safe_square);
+    if constexpr (kFirstShowsGrad) grads = mul_add(in_.first.peak(), in_.first.peak(), grads);
+    if constexpr (decltype(in_.second)::kHasPeak) grads = grads + in_.second.peak();
+    if (__builtin_expect(team.all(weights + grads < safe_square), 1)) return true;
+    in_ = fresh;
+    return false;
   }
 
   // Returns the number of elements that it skipped.
@@ -82,22 +78,17 @@ class BlockStep {
   }
 
   LEANSTEP_INLINE void store(Team& team, const Work& work, const Record& record, const Block& block,
-                             const typename Team::Array& noise, bool guarded) {
+                             const typename Team::Array& noise) {
     Hints hints{Update::kEmphasis, 0, updater_.per_first_unit};
     if constexpr (Formats::kHasSecond) hints.eps = updater_.c.eps;
     auto first = in_.first.fit(team, block, hints);
     auto second = in_.second.fit(team, block, hints);
     auto third = in_.third.fit(team, block, hints);
-    const auto move_weights = [&](int slot) LEANSTEP_LAMBDA {
-      if (!guarded) out_.set(slot, updater_.moved(in_.weights[slot], direction(slot)));
-    };
-    encode(team, block, noise, move_weights, first, second, third);
+    encode(team, block, noise, [&](int slot) LEANSTEP_LAMBDA { out_.commit(slot); }, first, second, third);
     out_.store(team, work, block, WeightPhases::advance(record.weight_phase, block.start));
   }
 
  private:
-  static constexpr bool kFollowsRatio = Update::template kFollowsRatio<Formats>;
-
   template <class Mask>
   static LEANSTEP_INLINE Moment<Floats> choose(Mask mask, const Moment<Floats>& a, const Moment<Floats>& b) {
     return {select(mask, a.value, b.value), select(mask, a.root, b.root)};
@@ -110,15 +101,9 @@ class BlockStep {
     in_.third.collect(slot, e.third);
   }
 
-  LEANSTEP_INLINE Floats direction(int slot) const {
-    if constexpr (kFollowsRatio) return in_.first.collected(slot);
-    return directions_[slot];
-  }
-
   const Updater<Update, Formats>& updater_;
   float largest_weight_;
   Elements<Team, Update, Formats, Weights> in_;
-  typename Team::Array directions_;
   typename Weights::template Output<Team> out_;
 };
 
@@ -134,22 +119,25 @@ struct Apply {
                                             const Updater<Update, Formats>& updater, float safe_square,
                                             const Block& block, const typename Team::Array& noise) {
     using Stepper = BlockStep<Team, Update, Formats, Weights>;
-    // On a GPU the hot path is compiled for whole blocks alone. Anything else is loaded value by value.
-    if (__builtin_expect(block.whole || !Team::kNeedsWholeBlocks, 1)) {
-      Team team = outer;
-      const Block hot = Team::kNeedsWholeBlocks ? block.known_whole() : block;
-      Stepper step(team, work, updater, hot);
-      if (__builtin_expect(step.try_unguarded(team, hot, safe_square), 1)) {
-        step.store(team, work, record, hot, noise, false);
-        return 0;
+    // On a GPU the hot path is compiled apart, for whole blocks alone. Anything else is loaded value by value.
+    if constexpr (Team::kNeedsWholeBlocks) {
+      if (__builtin_expect(block.whole, 1)) {
+        Team team = outer;
+        const Block whole = block.known_whole();
+        Stepper step(team, work, updater, whole);
+        if (__builtin_expect(step.try_unguarded(team, whole, safe_square), 1)) {
+          step.store(team, work, record, whole, noise);
+          return 0;
+        }
       }
+      mark<Detour::kRare>();
     }
-    mark<Detour::kRare>();
     Team team = outer;
     const Block any = block.maybe_ragged();
     Stepper step(team, work, updater, any);
-    const int32_t skipped = step.step_guarded(team, any);
-    step.store(team, work, record, any, noise, true);
+    const bool done = !Team::kNeedsWholeBlocks && step.try_unguarded(team, any, safe_square);
+    const int32_t skipped = __builtin_expect(done, 1) ? 0 : step.step_guarded(team, any);
+    step.store(team, work, record, any, noise);
     return skipped;
   }
 

@@ -125,9 +125,6 @@ class Codes {
     return {grid_.decode(in_[slot])};
   }
 
-  // What `collect` was given.
-  LEANSTEP_INLINE typename Team::Floats collected(int slot) const { return pending_[slot]; }
-
  protected:
   static_assert(sizeof(Grid) == Grid::kHeaderWords * sizeof(int32_t));
 

@@ -65,20 +65,22 @@ struct Updater {
     return mul_add(descent(weight, direction), -c.step, weight);
   }
 
-  // While the squares of its arguments are below this, `moved` stays within `largest_weight`. Zero or NaN if no such
-  // promise can be made.
+  // The bound on a block's sums in BlockStep::try_unguarded. A second moment's root that is below it shows that the
+  // gradient needed no clamping, unless the moment takes next to nothing of the gradient. Then no block passes.
   LEANSTEP_INLINE float safe_square(float largest_weight) const {
-    float growth = 1 + magnitude(c.step);
-    if constexpr (Update::kDecays) growth *= 1 + magnitude(c.decay);
-    const float safe = divide(lesser(largest_weight / 2, 0x1p20F), growth);
-    return safe * safe;
+    constexpr float kLargestRoot = 0x1p40F;
+    if constexpr (Formats::kHasSecond) {
+      constexpr float kLeastShare = kLargestRoot / Update::kLargestGradient;
+      if (!(c.square.gain >= kLeastShare * kLeastShare)) return 0;
+    }
+    return lesser(largest_weight * largest_weight, kLargestRoot);
   }
 };
 
 template <class Team, class Update, class Formats, class Weights>
 struct Elements {
   using Floats = typename Team::Floats;
-  static constexpr bool kRescales = Update::template kRescales<Formats>;
+  static constexpr bool kRescales = Updater<Update, Formats>::kRescales;
 
   Codec<Team, Formats::kFirst> first;
   Codec<Team, Formats::kSecond> second;

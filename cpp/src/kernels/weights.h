@@ -34,17 +34,20 @@ struct Float32Weights {
   static LEANSTEP_INLINE void unpack(Team& /*team*/, const Work& /*work*/, const Block& /*block*/,
                                      Inputs&... /*inputs*/) {}
 
+  // `set` changes nothing in memory. To keep the weights, call `commit` for each slot, and then `store`.
   template <class Team>
   class Output {
    public:
     LEANSTEP_INLINE Output(Team& team, const Work& work, const Block& block)
-        : out_(team, static_cast<float*>(work.weight), block) {}
-    LEANSTEP_INLINE void set(int slot, typename Team::Floats weight) { out_.set(slot, weight); }
+        : values_(team), out_(team, static_cast<float*>(work.weight), block) {}
+    LEANSTEP_INLINE void set(int slot, typename Team::Floats weight) { values_.set(slot, weight); }
+    LEANSTEP_INLINE void commit(int slot) { out_.set(slot, values_[slot]); }
     LEANSTEP_INLINE void store(Team& team, const Work& /*work*/, const Block& block, uint32_t /*phase*/) {
       out_.flush(team, block);
     }
 
    private:
+    typename Team::Array values_;
     typename Team::template Writer<float> out_;
   };
 };
@@ -110,6 +113,7 @@ struct HalfWeights {
    public:
     LEANSTEP_INLINE Output(Team& team, const Work& /*work*/, const Block& /*block*/) : values_(team) {}
     LEANSTEP_INLINE void set(int slot, typename Team::Floats weight) { values_.set(slot, weight); }
+    static LEANSTEP_INLINE void commit(int /*slot*/) {}
 
     LEANSTEP_INLINE void store(Team& team, const Work& work, const Block& block, uint32_t phase) {
       typename Team::template Writer<std::int16_t> out(team, static_cast<std::int16_t*>(work.weight), block);

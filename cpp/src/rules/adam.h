@@ -12,8 +12,6 @@ struct AdamUpdate : UpdateTraits {
   static constexpr bool kDecays = true;
   template <class Formats>
   static constexpr bool kRescales = Formats::kHasRatio;
-  template <class Formats>
-  static constexpr bool kFollowsRatio = Formats::kHasRatio && !Formats::kHasThird;
   using Probes = List<Formats<Format::kFloat32, Format::kFloat32>, Formats<Format::kRatio8, Format::kSquare8>,
                       Formats<Format::kSigned16, Format::kSquare8>>;
   // AMSGrad's maximum would lock in the rounding noise of 8 bits.

@@ -9,6 +9,7 @@
 // The kernels do the rest, with the coefficients `l2` (if kCouples), `decay` (if kDecays) and `step`:
 //   grad += l2 * weight         before `advance`
 //   weight -= step * (direction + decay * weight)
+// Beside a second moment they also read `eps`, and `square`, which is that moment's Average.
 //
 // A *rule* connects an update to its options.
 //   kName, Options, Update
@@ -88,9 +89,6 @@ struct UpdateTraits {
   // The update has `Units rescale(Coefficients&)`, and works in those units.
   template <class Formats>
   static constexpr bool kRescales = false;
-  // The direction is what the first moment's codec stores, so a kernel need not keep both.
-  template <class Formats>
-  static constexpr bool kFollowsRatio = false;
 
   template <class Formats, class Coefficients, class Floats>
   static LEANSTEP_INLINE void take_roots(const Coefficients& /*c*/, Element<Floats>& e) {
