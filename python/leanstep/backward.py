@@ -100,10 +100,10 @@ class BackwardHandle:
 
     def _position_of(self, param: Tensor) -> int | None:
         """Groups may be edited at any time, so a remembered position is checked before it is used."""
-        index = self._positions.get(id(param), 0)
+        index = remembered = self._positions.get(id(param), 0)
         for group in self._optimizer.param_groups:
             if 0 <= index < len(group["params"]) and group["params"][index] is param:
-                return self._positions.get(id(param), 0)
+                return remembered
             index -= len(group["params"])
         self._positions = {id(each): position for position, each in enumerate(self._params())}
         return self._positions.get(id(param))
@@ -191,16 +191,24 @@ class BackwardHandle:
         return any(param.grad is not None for param in self._params())
 
 
+def _living_instances(*classes: type) -> list[Any]:
+    """An instance refers to its class, so the collector can find them without a Python loop over every object."""
+    family = list(classes)
+    for member in family:
+        family += type.__subclasses__(member)
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()  # the collector leaves out what is frozen
+    referrers = gc.get_referrers(*family)
+    if frozen:
+        gc.freeze()
+    return [each for each in referrers if issubclass(type(each), classes)]
+
+
 def _find_obstacle(params: list[Tensor], scalers: bool) -> str | None:
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
     wrappers = (torch.nn.parallel.DistributedDataParallel, *filter(None, [fsdp]))
     own = set(map(id, params))
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()  # get_objects leaves out what is frozen
-    found: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), (*wrappers, torch.amp.GradScaler))]
-    if frozen:
-        gc.freeze()
-    for each in found:
+    for each in _living_instances(*wrappers, torch.amp.GradScaler):
         if isinstance(each, wrappers):
             if not own.isdisjoint(map(id, each.parameters())):
                 return _RANKS.format(type(each).__name__)

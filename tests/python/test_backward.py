@@ -200,10 +200,14 @@ def test_lambs_default_clipping_an_audit_and_other_optimizers_are_refused():
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_grad_scaler_is_refused_before_a_scaled_gradient_is_applied(frozen):
+@pytest.mark.parametrize("generations", [0, 2], ids=["torchs", "a-subclass-of-a-subclass"])
+def test_a_grad_scaler_is_refused_before_a_scaled_gradient_is_applied(frozen, generations):
     model, opt = build()
     leanstep.step_in_backward(opt)
-    scaler = torch.amp.GradScaler("cpu")
+    kind = torch.amp.GradScaler
+    for _ in range(generations):
+        kind = type("Derived", (kind,), {})
+    scaler = kind("cpu")
     try:
         if frozen:
             gc.freeze()
