@@ -3,10 +3,12 @@ TORCH ?= torch
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-RUN := . .venv-test/bin/activate &&
+# The tests import few of the modules that they install, so Python compiles and caches each at its first use.
+RUN := . .venv-test/bin/activate && unset PYTHONDONTWRITEBYTECODE &&
+INSTALL := $(RUN) pip install --quiet --no-compile
 BUILD := build/test
 
-.PHONY: demo test build lint bench bench-short kernel-budget gpu-check clean googletest
+.PHONY: demo test build lint lint-python lint-cpp bench bench-short kernel-budget gpu-check clean googletest
 
 demo: .venv-demo/bin/pip
 	.venv-demo/bin/pip install --quiet "$(TORCH)"
@@ -18,21 +20,27 @@ demo: .venv-demo/bin/pip
 test: build
 	$(RUN) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
 	$(RUN) OMP_NUM_THREADS=1 LEANSTEP_BUILD_DIR="$(CURDIR)/$(BUILD)" \
-	  pytest -q -n $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
+	  pytest -q -n $(JOBS) --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The package, installed as a user would have it, and the C++ tests from the same build.
 build: .venv-test/bin/pip googletest
-	$(RUN) pip install --quiet "$(TORCH)"
-	$(RUN) pip install --quiet -r tests/requirements.txt
-	$(RUN) pip install --quiet --no-deps timm==1.0.32  # only its optimizers are used, and they do not need torchvision
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) -r tests/requirements.txt
+	$(INSTALL) --no-deps timm==1.0.32  # only its optimizers are used, and they do not need torchvision
 	@echo "Building leanstep and its C++ tests. That takes a few minutes."
-	$(RUN) pip install --quiet --no-build-isolation -C build-dir=$(BUILD) -C cmake.define.LEANSTEP_TESTS=ON \
+	$(INSTALL) --no-build-isolation -C build-dir=$(BUILD) -C cmake.define.LEANSTEP_TESTS=ON \
 	  -C cmake.define.LEANSTEP_WERROR=$(if $(CI),ON,OFF) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[hf]"
 
+# Side by side, as mypy uses one core.
 lint: build
+	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going lint-python lint-cpp
+
+lint-python:
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+
+lint-cpp:
 	$(RUN) clang-format --dry-run --Werror $$(git ls-files '*.h' '*.cpp' '*.cu')
 	$(RUN) python .ci/clang_tidy.py $(BUILD)
 

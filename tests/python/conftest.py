@@ -8,6 +8,18 @@ pytest.register_assert_rewrite("support")
 from support import gpt  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, each file stays on one worker, as do all that need the GPT, and long ones go first."""
+    if not hasattr(config, "workerinput"):
+        return
+    groups = {item.path: item.path.stem for item in items}
+    groups.update({item.path: "fidelity_on_a_gpt" for item in items if "gpt_gradients" in item.fixturenames})
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(groups[item.path]))
+    items.sort(key=lambda item: not any(word in groups[item.path] for word in ("fidelity", "compile", "finetune")))
+
+
 @pytest.fixture(scope="session", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     """Each kind of device that this machine has."""

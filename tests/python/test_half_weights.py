@@ -136,6 +136,11 @@ def overwritten(case, dtype, master_bits, device, **options):
     return p, values, opt
 
 
+# A stale residual can put the largest finite weight out of range, and then it is skipped.
+skips_the_largest = pytest.mark.filterwarnings("ignore:leanstep skipped")
+
+
+@skips_the_largest
 @over(["adamw", "sgd", "lion", "lamb", "adafactor"])
 @half_dtypes
 @master_formats
@@ -147,6 +152,7 @@ def test_a_stale_residual_does_not_change_overwritten_weights(case, dtype, maste
     assert changed.tolist() == []
 
 
+@skips_the_largest
 @half_dtypes
 @master_formats
 def test_overwritten_weights_train_on_from_their_new_values(dtype, master_bits, device):
