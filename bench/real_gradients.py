@@ -4,7 +4,6 @@ Usage: python bench/real_gradients.py DATA.csv, for a file with the columns `tex
 """
 
 import argparse
-import csv
 import random
 import statistics
 import time
@@ -14,6 +13,7 @@ import torch
 import transformers
 
 import leanstep
+from leanstep.cli.data.labelled import read_examples
 
 BATCH = 8
 WINDOW = 20  # steps to a line of output
@@ -37,9 +37,8 @@ def main() -> None:
     parser.add_argument("--model", default="FacebookAI/roberta-base")
     parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
-    with args.data.open(newline="", encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
-    labels = sorted({row["label"] for row in rows})
+    rows = read_examples(args.data)
+    labels = sorted({row.label for row in rows})
 
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -50,9 +49,9 @@ def main() -> None:
     times: list[tuple[float, float]] = []
     for step in range(1, args.steps + 1):
         batch = random.sample(rows, BATCH)
-        inputs = tokenizer([row["text"] for row in batch], padding=True, truncation=True, return_tensors="pt")
+        inputs = tokenizer([row.text for row in batch], padding=True, truncation=True, return_tensors="pt")
         model.zero_grad()
-        model(**inputs, labels=torch.tensor([labels.index(row["label"]) for row in batch])).loss.backward()
+        model(**inputs, labels=torch.tensor([labels.index(row.label) for row in batch])).loss.backward()
         times.append((seconds_to_step(ours), seconds_to_step(theirs)))
         if step % WINDOW == 0 or step == args.steps:
             own, rival = map(statistics.median, zip(*times, strict=True))
