@@ -5,6 +5,12 @@ list(TRANSFORM rules REPLACE ".+" "#include \"\\0\"\n")
 string(JOIN "" includes ${rules})
 file(CONFIGURE OUTPUT ${leanstep_BINARY_DIR}/generated/every_rule.h CONTENT "${includes}")
 
+# cuda/kernels.cu is compiled once for each part, from 0 to this one.
+file(STRINGS ${leanstep_SOURCE_DIR}/cuda/batch.h parts REGEX "kParts = ")
+string(REGEX MATCH "[0-9]+" parts "${parts}")
+math(EXPR LEANSTEP_LAST_PART "${parts} - 1")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${leanstep_SOURCE_DIR}/cuda/batch.h)
+
 # The compiler settings of every target that sees leanstep's private headers.
 function(leanstep_configure target)
   target_compile_features(${target} PUBLIC cxx_std_17)

@@ -52,7 +52,7 @@ struct Kernel {
 };
 
 // kernels.cu is compiled in this many parts, which build in parallel.
-inline constexpr int kParts = 4;
+inline constexpr int kParts = 6;
 template <int kPart>
 const Kernel* find_kernel(uint32_t number);
 

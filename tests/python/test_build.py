@@ -1,5 +1,6 @@
 """What a source build makes of the machine that it runs on, and that its module shares torch's threads."""
 
+import json
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ from support import thread_pools
 
 ROOT = Path(__file__).parents[2]
 CMAKE = shutil.which("cmake")
-DEFAULT = "80-real;86-real;90"
+DEFAULT = "80;86-real;90-real"
 # Stands in for an nvcc that is older than Blackwell.
 OLD_NVCC = '[ "$1" = --list-gpu-code ] && printf "sm_%s\\n" 70 75 80 86 89 90'
 
@@ -88,6 +89,20 @@ def test_a_build_is_for_the_installed_card_unless_cudaarchs_is_set(tmp_path, var
         pytest.skip("needs nvcc")
     assert status == 0, output
     assert f"building the CUDA kernels for {expected} " in output
+
+
+@needs_cmake
+@pytest.mark.long
+def test_cards_from_80_to_90_share_one_ptx(tmp_path):
+    chosen = "75-real;80;89-real;90-real"
+    status, output = cmake("-S", ROOT, "-B", tmp_path, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", CUDAARCHS=chosen)
+    if "nvcc was not found" in output:
+        pytest.skip("needs nvcc")
+    assert status == 0, output
+    commands = json.loads((tmp_path / "compile_commands.json").read_text())
+    command = next(each["command"] for each in commands if each["file"].endswith("kernels.cu"))
+    targets = re.findall(r"arch=compute_(\d+),code=\[?([\w,]+)", command)
+    assert sorted(targets) == [("75", "sm_75"), ("80", "compute_80,sm_80"), ("80", "sm_89"), ("80", "sm_90")]
 
 
 @needs_cmake
