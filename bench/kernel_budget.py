@@ -14,7 +14,8 @@ from sass import Detour
 LANES, BLOCK = 32, 256
 # In the order of leanstep::Format.
 FORMATS = ("-", "fp32", "square8", "square16", "ratio8", "signed8", "signed16", "square4", "ratio4", "signed4")
-STREAMING = ("Apply", "Measure", "Scan", "FactorTiles")
+STREAMING = ("Apply", "Measure", "Draft", "Survey ", "SwitchMode", "Scan", "FactorTiles")
+WITH_CODE_FOR_SHORT_BLOCKS = ("Apply", "Survey ")
 FEW_TENSORS = "8"  # the capacity of a small batch
 ROWS = (128, 320, 896)
 WEIGHT_FORMATS = {
@@ -41,7 +42,8 @@ TURING_ALLOWANCE = 1.2
 def budgets_of(label: str) -> dict[str, int]:
     """By column. Kernels that are not listed get an allowance for the weights, and one for each quantized moment."""
     quantized = len(re.findall(r"(?:square|ratio|signed)\d+", label))
-    usual = (40 if "Float32" in label else 50) + 25 * quantized + (25 if "Adafactor" in label else 0)
+    factored = "Adafactor" in label or "Came" in label
+    usual = (40 if "Float32" in label else 50) + 25 * quantized + (25 if factored else 0)
     ordinary, other = BUDGETS.get(label, (usual, usual + 25))
     budgets = {**dict.fromkeys(COLUMNS, other), "ordinary": ordinary}
     return {**budgets, **dict.fromkeys(WEIGHT_FORMATS, ADAMW_WEIGHT_FORMATS)} if label in BUDGETS else budgets
@@ -55,8 +57,8 @@ def label_of(name: str) -> str:
 
 
 def loop_for(label: str, kernel: sass.Kernel, values: int) -> list[sass.Instruction]:
-    """The instructions for an aligned block of this many values. Only Apply has code of its own for a short one."""
-    if values == BLOCK or not label.startswith("Apply"):
+    """The instructions for an aligned block of this many values."""
+    if values == BLOCK or not label.startswith(WITH_CODE_FOR_SHORT_BLOCKS):
         return kernel.hot_loop()
     return kernel.hot_loop(Detour.SHORT_BLOCK | (Detour.SECOND_HALF if values > BLOCK // 2 else Detour.NONE))
 
@@ -78,7 +80,7 @@ def memory_faults(label: str, kernel: sass.Kernel) -> list[str]:
     for values in (BLOCK, 192, 128):
         loop = loop_for(label, kernel, values)
         # A lane holds four values of a short block. They take 64 bits if they are 16-bit weights.
-        width = ".128" if fp32 or values == BLOCK or not label.startswith("Apply") else ".64"
+        width = ".128" if fp32 or values == BLOCK or not label.startswith(WITH_CODE_FOR_SHORT_BLOCKS) else ".64"
         loads, stores = (sum(i.opcode.startswith(kind) and width in i.opcode for i in loop) for kind in ("LDG", "STG"))
         needed = (2 if label.startswith(("Apply", "Measure")) else 1) * (2 if fp32 and values > BLOCK // 2 else 1)
         if loads < needed:

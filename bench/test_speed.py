@@ -11,9 +11,11 @@ import torch
 
 import leanstep
 from leanstep import _native
+from leanstep._torch import multiplies_natively
 from support import peers
+from support.runs import in_train_mode
 from support.shapes import ROBERTA_BASE, SMOL_LM, UNET
-from workload import LORA, TWO_LAYERS, Shapes, Workload
+from workload import LORA, MATRICES, TWO_LAYERS, Shapes, Workload
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,12 @@ GATES = (
     Gate("lion-vs-lion-pytorch", "Lion", "oracle", cpu=4, cuda=1.0, rounds=9),
     Gate("lamb-vs-timm", "LAMB", "oracle", cpu=6, cuda=1.0, rounds=9),
     Gate("adafactor-vs-transformers", "Adafactor", "oracle", cpu=5, cuda=1.0, rounds=9),
+    Gate("prodigy-vs-prodigyopt", "Prodigy", "oracle", cpu=5, cuda=1.0, rounds=9),
+    Gate("prodigy-slice11-vs-prodigyopt", "Prodigy", "oracle", None, options={"slice_p": 11}, rounds=5),
+    Gate("schedule-free-vs-schedulefree", "AdamWScheduleFree", "oracle", cpu=4, cuda=1.0, rounds=9),
+    Gate("came-vs-came-pytorch", "CAME", "oracle", cpu=5, cuda=1.0, options={"lr": 2e-5}, rounds=9),
+    Gate("muon-without-products-vs-torch", "Muon", "oracle", None, options={"ns_steps": 0}, shapes=MATRICES, rounds=9),
+    Gate("adamw-cautious-vs-torch-plain", "AdamW", "fused", None, own_options={"cautious": True}),
 )
 
 SHORT_SHAPES = {ROBERTA_BASE: TWO_LAYERS, SMOL_LM: SMOL_LM[1:37], UNET: UNET[::37]}
@@ -102,7 +110,22 @@ def test_step(gate: Gate, device: torch.device, short: bool, race: Callable[...,
         (Workload(shapes, gate.dtype, device) if gate.dtype == torch.float16 else work).params, **gate.options
     )
     wide = device.type == "cpu" and _native.cpu_instruction_set() == "avx512"
-    race(ours.step, theirs.step, (wide and gate.avx512) or getattr(gate, device.type), gate.rounds)
+    race(ours.step, in_train_mode(theirs).step, (wide and gate.avx512) or getattr(gate, device.type), gate.rounds)
+    assert not ours.health()
+
+
+@pytest.mark.parametrize("ns_bits", [None, 16])
+def test_muon_vs_torch(ns_bits: int | None, device: torch.device, race: Callable[..., None]) -> None:
+    """Two layers on a CPU. Without bf16 instructions they are narrow too, or torch's step would take minutes."""
+    shapes = MATRICES if device.type == "cuda" else MATRICES[:12]
+    if not multiplies_natively(device, torch.bfloat16):
+        shapes = tuple((rows // 6, columns // 6) for rows, columns in shapes)
+    elif ns_bits:
+        pytest.skip("16 is the default here")
+    rival = peers.require_oracle("Muon")
+    work = Workload(shapes, torch.float32, device)
+    ours = work.warm_up(leanstep.Muon(work.params, ns_bits=ns_bits), steps=2)
+    race(ours.step, rival(work.params).step, None if ns_bits else 1.1 if device.type == "cpu" else 1.0, 9)
     assert not ours.health()
 
 

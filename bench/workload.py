@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from support.runs import in_train_mode
 from support.shapes import ROBERTA_BASE
 
 Shapes = Sequence[tuple[int, ...]]
 
 TWO_LAYERS = ROBERTA_BASE[1:37]  # without the word embeddings: 15 million parameters
+MATRICES = tuple(shape for shape in ROBERTA_BASE[3:] if len(shape) == 2)  # what torch's Muon takes of it
 LORA = ((8, 768), (768, 8)) * 200
 _PIECE = 1 << 19  # elements that are filled at a time
 
@@ -55,6 +57,7 @@ class Workload:
         self._fill(self.grads, self._grad_scales)
 
     def warm_up(self, optimizer: torch.optim.Optimizer, steps: int = 8) -> torch.optim.Optimizer:
+        in_train_mode(optimizer)
         for _ in range(steps):
             self.refresh()
             optimizer.step()

@@ -10,10 +10,11 @@ namespace leanstep::cuda {
 // spill.
 template <class Update, class Formats, class Weights>
 constexpr int least_thread_blocks() {
-  constexpr bool kFactored = Update::template kFactored<Formats>;
+  constexpr bool kFactored = Update::template kFactored<Formats> > 0 || Update::kReadsDraft;
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
   if (Weights::kHalf && Formats::kSecond == Format::kSquare4) return 3;
 #endif
+  if (Update::template kFactored<Formats> > 1) return Weights::kHalf ? 3 : 4;
   if (Formats::kHasThird || Formats::kSecond == Format::kSquare4) return 4;
   if (Weights::kHalf && kFactored && Formats::kHasFirst) return 4;
   return Formats::kQuantized || kFactored || Weights::kHalf ? 5 : 6;
@@ -23,6 +24,8 @@ template <class Body>
 constexpr int kLeastThreadBlocks = 0;
 template <class Update, class Formats, class Weights>
 constexpr int kLeastThreadBlocks<Apply<Update, Formats, Weights>> = least_thread_blocks<Update, Formats, Weights>();
+template <Format kFormat, class Weights>
+constexpr int kLeastThreadBlocks<Survey<kFormat, Weights>> = 5;
 #if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ < 800 || __CUDA_ARCH__ >= 1000)
 // On Turing and Blackwell the compiler would spill, to fit more thread blocks on a multiprocessor.
 template <class Update, class Formats, class Weights>
@@ -53,9 +56,11 @@ struct Entry {
   static constexpr std::size_t kBytesEach = sizeof(Args) + 2 * sizeof(uint32_t);
   static constexpr std::size_t kFitting = (kMostParameterBytes - sizeof(int64_t)) / kBytesEach;
   static constexpr int kLarge = kFitting < kMostTensors ? kFitting : kMostTensors;
-  // These two are nearly all of the code, and building them twice would double the library and its build time.
-  static constexpr bool kIsLong =
-      Body::kKey.kind == KernelKey::Kind::kApply || Body::kKey.kind == KernelKey::Kind::kMeasure;
+  // These are nearly all of the code, and building them twice would double the library and its build time.
+  using Kind = KernelKey::Kind;
+  static constexpr Kind kKind = Body::kKey.kind;
+  static constexpr bool kIsLong = kKind == Kind::kApply || kKind == Kind::kMeasure || kKind == Kind::kDraft ||
+                                  kKind == Kind::kSurvey || kKind == Kind::kSwitchMode;
 
   template <int kCapacity>
   static Function function() {

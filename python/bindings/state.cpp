@@ -39,13 +39,19 @@ void bind_layout(nb::module_& m) {
       .def_ro("fill", &StateSpec::fill)
       .def_ro("offloaded", &StateSpec::offloaded)
       .def_prop_ro("is_ratio", [](const StateSpec& spec) { return is_ratio(spec.format); })
-      .def_prop_ro("is_count", [](const StateSpec& spec) { return spec.role == Role::kStepCount; })
+      .def_prop_ro("is_scalar",
+                   [](const StateSpec& spec) { return spec.role == Role::kStepCount || spec.role == Role::kScalar; })
       .def_prop_ro("is_elementwise",
                    [](const StateSpec& spec) { return spec.role == Role::kMoment || spec.role == Role::kResidual; });
 
   m.def("validate", [](const std::string& rule, const nb::list& values, const nb::tuple& storage) {
     KeptAlive alive;
     checked(rule, values, storage, alive);
+  });
+  m.def("is_elementwise", [](const std::string& rule, const nb::list& values, const nb::tuple& storage) {
+    KeptAlive alive;
+    const Needs needs = checked(rule, values, storage, alive).needs;
+    return needs.phases == Needs{}.phases && needs.survey_stride == 0;
   });
   nb::class_<Layout>(m, "Layout", "How the state of one weight is stored.")
       .def(

@@ -22,12 +22,16 @@ struct Part {
   nb::object torch_device;
   nb::object ranks;
   std::vector<Member> members{};
-  std::vector<std::int64_t> positions{};
   std::optional<DeviceStep> checked{};
   Control control{};
   Workspace workspace{};
   Execution execution{};
 };
+
+const DeviceStep& checked_step(const Part& part) {
+  if (!part.checked) throw InvalidArgument("a step must be checked before it runs");
+  return *part.checked;
+}
 
 // A group's options as Python gave them, and as each device that has met them reads them.
 struct Group {
@@ -41,6 +45,12 @@ nb::object lookup(nb::handle mapping, nb::handle key) {
   PyObject* const found = PyDict_GetItemWithError(mapping.ptr(), key.ptr());
   if (found == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
   return found == nullptr ? nb::none() : nb::borrow(found);
+}
+
+DistanceEstimate* to_estimate(const Tensor& tensor) {
+  require(tensor, "the estimate", DType::kFloat64, {sizeof(DistanceEstimate) / sizeof(double)}, tensor.device,
+          "See DistanceEstimate");
+  return static_cast<DistanceEstimate*>(tensor.data);
 }
 
 // Finds the values of a dict whose keys are asked for in their order, as parameters mostly are in opt.state. That saves
@@ -124,10 +134,10 @@ class Step {
     Part& part = parts_.at(number);
     if (!health.is_none()) {
       const Tensor words = view(health, "health");
-      const auto count = static_cast<std::int64_t>(bytes_of(words.dtype, words.shape) / sizeof(Health));
-      for (std::size_t i = 0; i < part.members.size(); ++i) {
-        if (part.positions[i] < 0 || part.positions[i] >= count) throw InvalidArgument("a position has no counters");
-        part.members[i].health = static_cast<Health*>(words.data) + part.positions[i];
+      const std::size_t count = bytes_of(words.dtype, words.shape) / sizeof(Health);
+      for (Member& member : part.members) {
+        if (member.position >= count) throw InvalidArgument("a position has no counters");
+        member.health = static_cast<Health*>(words.data) + member.position;
       }
       alive_.push_back(nb::borrow(health));
     }
@@ -163,6 +173,30 @@ class Step {
     control.exchange_row_sums = exchange_among(2);
   }
 
+  // After `set_up`. `callback(matrices)` gets (position, offset in the workspace's floats, shape, strides, options) for
+  // each.
+  void orthogonalize_with(std::size_t number, nb::handle callback) {
+    Part& part = parts_.at(number);
+    alive_.push_back(nb::borrow(callback));
+    part.control.orthogonalize = [callback, start = static_cast<float*>(part.workspace.data)](const auto& matrices) {
+      const nb::gil_scoped_acquire acquire;
+      nb::list listed;
+      for (const auto& [values, position, o] : matrices) {
+        listed.append(nb::make_tuple(position, static_cast<float*>(values.data) - start, to_list(values.shape),
+                                     to_list(values.strides),
+                                     nb::make_tuple(o->ns_a, o->ns_b, o->ns_c, o->eps, o->ns_steps, o->ns_bits)));
+      }
+      callback(listed);
+    };
+  }
+
+  // A DistanceEstimate for each part: for `survey` to add to, and then for `run` to read.
+  void use_distances(const KeptAlive& estimates) {
+    alive_.insert(alive_.end(), estimates.begin(), estimates.end());
+    for (std::size_t i = 0; i < parts_.size(); ++i)
+      parts_[i].control.distance = to_estimate(view(estimates.at(i), "the estimate"));
+  }
+
   // A GradientSummary for each part: for `scan` to add to, and then for `run` to read.
   void use_summaries(const KeptAlive& summaries) {
     alive_.insert(alive_.end(), summaries.begin(), summaries.end());
@@ -174,10 +208,11 @@ class Step {
   template <auto kPhase>
   void launch() const {
     const nb::gil_scoped_release release;
-    for (const Part& part : parts_) {
-      if (!part.checked) throw InvalidArgument("a step must be checked before it runs");
-      ((*part.checked).*kPhase)(part.control, part.workspace, part.execution);
-    }
+    for (const Part& part : parts_) (checked_step(part).*kPhase)(part.control, part.workspace, part.execution);
+  }
+
+  void switch_mode() const {
+    for (const Part& part : parts_) checked_step(part).switch_mode(part.workspace, part.execution);
   }
 
   // The weight and the gradient at each position that steps.
@@ -265,8 +300,7 @@ class Step {
     };
     auto part = std::find_if(parts_.begin(), parts_.end(), fits);
     if (part == parts_.end()) part = parts_.insert(part, {device, tensors_[0].attr("device"), slot->ranks});
-    part->members.push_back({&*slot->planned, &read, nullptr});
-    part->positions.push_back(position);
+    part->members.push_back({&*slot->planned, &read, nullptr, static_cast<std::size_t>(position)});
     elements += slot->planned->elements;
     reaches_host = reaches_host || slot->planned->reaches_host;
     weights.append(tensors_[0]);
@@ -298,6 +332,13 @@ class Step {
 
 void bind_step(nb::module_& m) {
   m.attr("HEALTH_WORDS") = sizeof(Health) / sizeof(std::int64_t);
+  m.def("update_distance",
+        [](const nb::list& values, const nb::tuple& storage, nb::handle estimate, const Execution& execution) {
+          KeptAlive alive;
+          const Tensor own = view(estimate, "the estimate");
+          const Hyperparameters group = to_hyperparameters("prodigy", values, storage, own.device, alive);
+          update_distance(std::get<ProdigyOptions>(group.options), to_estimate(own), own.device, execution);
+        });
   nb::class_<Plan>(m, "Plan").def("__init__", [](Plan* self, const std::string& rule, const nb::str& version_name) {
     new (self) Plan{rule, version_name};
   });
@@ -311,6 +352,10 @@ void bind_step(nb::module_& m) {
            "exchange"_a.none())
       .def("use_summaries", &Step::use_summaries)
       .def("scan", &Step::launch<&DeviceStep::scan>)
+      .def("orthogonalize_with", &Step::orthogonalize_with)
+      .def("use_distances", &Step::use_distances)
+      .def("survey", &Step::launch<&DeviceStep::survey>)
+      .def("switch_mode", &Step::switch_mode)
       .def("run", &Step::launch<&DeviceStep::run>)
       .def("tensors", &Step::tensors)
       .def_ro("weights", &Step::weights)

@@ -1,10 +1,14 @@
 """What the C++ library needs to know about torch's devices and dtypes."""
 
+import contextlib
+import mmap
+
 import torch
 
 from leanstep import _native
 
 CPU = torch.device("cpu")
+_NEVER_REUSED = 32 << 20  # bytes from which malloc asks the system for new pages at every call
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -16,6 +20,16 @@ def execution_on(device: torch.device) -> _native.Execution:
     if device.type == "cuda":
         return _native.Execution(torch.cuda.current_stream(device).cuda_stream, 0)
     return _native.Execution(0, torch.get_num_threads())
+
+
+def new_workspace(size: int, device: torch.device) -> torch.Tensor:
+    """A step's scratch memory, of ``size`` bytes. A large one on the CPU asks for huge pages, to save page faults."""
+    if size < _NEVER_REUSED or device.type != "cpu":
+        return torch.empty(size // 8, dtype=torch.float64, device=device)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError, AttributeError):  # a Linux, or a Python, that was built without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.float64)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -12,6 +12,9 @@ Storage: TypeAlias = tuple[int, int, int, bool]  # state_bits, min_quantized_siz
 NONFINITE_POLICIES = ("skip_element", "skip_step", "raise")
 # These apply to the whole optimizer. Each group carries them, because checkpoints and wrappers copy only groups.
 SHARED = ("max_grad_norm", "nonfinite", "nonfinite_patience", "seed")
+# A group has these keys only while they are true. torch.distributed.checkpoint wants each key of a live group in the
+# checkpoint, and those of the first release lack them.
+ONLY_WHILE_SET = ("offload_state", "cautious")
 
 
 class Member(NamedTuple):
@@ -62,7 +65,6 @@ def narrowed(group: Group, start: int, stop: int) -> Group:
 
 
 def offloads(group: Mapping[str, Any]) -> bool:
-    """A group has the key only while it is set, as torch wants each key of a live group in a flattened checkpoint."""
     return bool(group.get("offload_state"))
 
 

@@ -22,6 +22,16 @@ __all__ = ["TorchDispatchMode"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Wrapper = TypeVar("Wrapper", bound=Tensor)
 
+
+def multiplies_natively(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device has instructions for matrices of this 16-bit type. No public call tells that of a CPU."""
+    if device.type == "cuda":
+        return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    is_native = getattr(torch.ops.mkldnn, name, None)
+    return is_native is not None and bool(is_native())
+
+
 # Who is calling. torch passes nothing on that would tell.
 
 

@@ -41,7 +41,7 @@ struct Case {
   bool elementwise = true;
 };
 
-// Each rule, with weight decay and with every moment that it can keep.
+// Each rule that needs only `step`, with weight decay and with every moment that it can keep.
 inline std::vector<Case> cases() {
   return {
       {"adamw", adamw()},
@@ -54,7 +54,8 @@ inline std::vector<Case> cases() {
       {"ademamix", options_of(AdemamixOptions{}, {{"weight_decay", 0.1}})},
       {"lamb", options_of(LambOptions{}, {{"lr", 0.01}}), false},
       {"lars", options_of(LarsOptions{}, {{"trust_coeff", 0.01}, {"momentum", 0.9}, {"weight_decay", 0.01}}), false},
-      {"adafactor", options_of(AdafactorOptions{}, {{"beta1", 0.9}, {"weight_decay", 0.1}}), false}};
+      {"adafactor", options_of(AdafactorOptions{}, {{"beta1", 0.9}, {"weight_decay", 0.1}}), false},
+      {"came", options_of(CameOptions{}, {{"beta3", 0.9}, {"weight_decay", 0.1}}), false}};
 }
 
 // Weights near 0.1, and gradients near 0.01 that drift one way. A 16-bit model lives in the first half of each buffer.

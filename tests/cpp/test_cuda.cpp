@@ -139,6 +139,14 @@ void a_step_is_captured_in_a_graph_that_survives_a_load(Gpu& gpu) {
   cudaGraphDestroy(graph);
 }
 
+void prodigy_finds_the_same_distance_as_the_cpu(Gpu& gpu) {
+  Optimizer optimizer(gpu.parameters, ProdigyOptions{});
+  gpu.run(optimizer, 10);
+  Training expected(ProdigyOptions{});
+  expected.run(10);
+  REQUIRE(std::abs(optimizer.distance(gpu.execution).d / expected.optimizer.distance().d - 1) < 0.01);
+}
+
 void follows_the_non_finite_policies(Gpu& gpu) {
   Optimizer optimizer(gpu.parameters, adamw(), {}, {kNoLimit, NonFinite::kThrow});
   gpu.host.grads[1][2] = NAN;
@@ -175,6 +183,7 @@ int run_all() {
   const std::vector<std::pair<const char*, void (*)(Gpu&)>> tests = {
       {"steps, converts and resumes like the CPU", steps_converts_and_resumes_like_the_cpu},
       {"offloaded state steps and moves like the CPU", offloaded_state_steps_and_moves_like_the_cpu},
+      {"Prodigy finds the same distance as the CPU", prodigy_finds_the_same_distance_as_the_cpu},
       {"follows the non-finite policies", follows_the_non_finite_policies},
       {"a step is captured in a graph that survives a load", a_step_is_captured_in_a_graph_that_survives_a_load}};
   std::size_t passed = 0;

@@ -11,10 +11,30 @@ using Doubles = std::vector<double>;
 double norm(const Doubles& x) { return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0)); }
 double average(double& mean, double x, double beta) { return mean = beta * mean + (1 - beta) * x; }
 
+// The running average of a matrix's squares, by row and column. With sums where the papers have means, which cancels.
+struct Factored {
+  Factored(std::size_t count, std::size_t width) : rows(count / width), columns(width) {}
+
+  void take(const Doubles& x, double beta, double eps) {
+    for (double& sum : rows) sum *= beta;
+    for (double& sum : columns) sum *= beta;
+    for (std::size_t i = 0; i < x.size(); ++i) {
+      rows[i / columns.size()] += (1 - beta) * (x[i] * x[i] + eps);
+      columns[i % columns.size()] += (1 - beta) * (x[i] * x[i] + eps);
+    }
+    total = std::accumulate(rows.begin(), rows.end(), 0.0);
+  }
+
+  double root(std::size_t i) const { return std::sqrt(rows[i / columns.size()] * columns[i % columns.size()] / total); }
+
+  Doubles rows, columns;
+  double total = 0;
+};
+
 // One matrix under the options of cases().
 struct Reference {
   Reference(const Floats& start, std::size_t width)
-      : w(start.begin(), start.end()), m(w.size()), v(m), third(m), rows(w.size() / width), columns(width) {}
+      : w(start.begin(), start.end()), m(w.size()), v(m), third(m), squares(w.size(), width), deviations(squares) {}
 
   void step(const std::string& name, const Floats& grad) {
     const Doubles g(grad.begin(), grad.end());
@@ -22,6 +42,7 @@ struct Reference {
     if (name == "lamb") return lamb(g);
     if (name == "lars") return lars(g);
     if (name == "adafactor") return adafactor(g);
+    if (name == "came") return came(g);
     for (std::size_t i = 0; i < w.size(); ++i) w[i] -= change(name, i, g[i]);
   }
 
@@ -62,28 +83,32 @@ struct Reference {
     for (std::size_t i = 0; i < w.size(); ++i) w[i] -= m[i] = 0.9 * m[i] + trust * (g[i] + 0.01 * w[i]);
   }
 
-  // With sums where the paper has means; the factors cancel.
-  void adafactor(const Doubles& g) {
-    const double beta = 1 - std::pow(t, -0.8);
-    const double root_count = std::sqrt(static_cast<double>(w.size()));
-    const std::size_t width = columns.size();
-    for (double& sum : rows) sum *= beta;
-    for (double& sum : columns) sum *= beta;
-    for (std::size_t i = 0; i < w.size(); ++i) {
-      rows[i / width] += (1 - beta) * (g[i] * g[i] + 1e-30);
-      columns[i % width] += (1 - beta) * (g[i] * g[i] + 1e-30);
-    }
-    const double total = std::accumulate(rows.begin(), rows.end(), 0.0);
-    Doubles direction(w.size());
-    for (std::size_t i = 0; i < w.size(); ++i)
-      direction[i] = g[i] / std::sqrt(rows[i / width] * columns[i % width] / total);
-    const double size = std::min(1e-2, 1 / std::sqrt(t)) * std::max(1e-3, norm(w) / root_count);
-    const double clip = std::max(1.0, norm(direction) / root_count);
-    for (std::size_t i = 0; i < w.size(); ++i)
-      w[i] -= average(m[i], size * direction[i] / clip, 0.9) + size * 0.1 * w[i];
+  double root_count() const { return std::sqrt(static_cast<double>(w.size())); }
+
+  Doubles clipped_update(const Doubles& g, double beta) {
+    squares.take(g, beta, 1e-30);
+    Doubles update(w.size());
+    for (std::size_t i = 0; i < w.size(); ++i) update[i] = g[i] / squares.root(i);
+    const double clip = std::max(1.0, norm(update) / root_count());
+    for (double& value : update) value /= clip;
+    return update;
   }
 
-  Doubles w, m, v, third, rows, columns;
+  void adafactor(const Doubles& g) {
+    const Doubles update = clipped_update(g, 1 - std::pow(t, -0.8));
+    const double size = std::min(1e-2, 1 / std::sqrt(t)) * std::max(1e-3, norm(w) / root_count());
+    for (std::size_t i = 0; i < w.size(); ++i) w[i] -= average(m[i], size * update[i], 0.9) + size * 0.1 * w[i];
+  }
+
+  void came(const Doubles& g) {
+    Doubles gaps = clipped_update(g, 0.999);
+    for (std::size_t i = 0; i < w.size(); ++i) gaps[i] -= average(m[i], gaps[i], 0.9);
+    deviations.take(gaps, 0.9, 1e-16);
+    for (std::size_t i = 0; i < w.size(); ++i) w[i] -= 2e-4 * (m[i] / deviations.root(i) + 0.1 * w[i]);
+  }
+
+  Doubles w, m, v, third;
+  Factored squares, deviations;
   double t = 0;
 };
 
@@ -102,7 +127,10 @@ void expect_follows(const Case& each, int steps, int state_bits, double toleranc
 // The Python tests hold every rule to float64, and the C++ optimizer to Python's bits. This much needs no Python.
 TEST(Rules, EveryRuleStepsAgainstTheGradient) {
   for (const std::string& rule : rule_names()) {
-    Training training(default_options(rule));
+    Training training(default_options(rule), {}, {}, Model({{33, 130}}));
+    training.optimizer.set_orthogonalize([](const std::vector<MuonMatrix>& /*matrices*/) {});
+    training.optimizer.set_options(0, options_of(training.optimizer.options(), {{"weight_decay", 0}}));
+    training.optimizer.train();
     training.run(1);
     const Floats start = Model().weights[0];
     for (std::size_t i = 0; i < start.size(); ++i)

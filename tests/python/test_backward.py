@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
-from support.cases import BY_ID, every_case_and_four_bits
+from support.cases import BY_ID, over
 from support.runs import assert_identical, noise, snapshot
 
 pytestmark = pytest.mark.filterwarnings("error:.*(lr_scheduler.step|optimizer.step).*")
@@ -47,7 +47,7 @@ def no_gradients(model):
     return all(p.grad is None for p in model.parameters())
 
 
-@every_case_and_four_bits
+@over(case for case in BY_ID.values() if case.optimizer != "Prodigy")  # which refuses
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("bucket_bytes", [0, 20_000, 2**25])
 def test_weights_and_state_are_those_of_a_usual_step(case, dtype, bucket_bytes, device):

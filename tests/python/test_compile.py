@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR
 
 import leanstep
-from support.cases import BY_ID, every_case_and_four_bits, over
+from support.cases import BY_ID, over
 from support.runs import assert_identical, make_params, noise, params_of, run, set_grads, snapshot
 
 BACKEND = os.environ.get("LEANSTEP_TEST_BACKEND", "aot_eager")
@@ -88,11 +88,25 @@ def one_cycle(opt):
     return OneCycleLR(opt, peaks, total_steps=STEPS + 1, cycle_momentum=cycles)
 
 
-@every_case_and_four_bits
+@over(case for case in BY_ID.values() if case.optimizer != "Prodigy")
 def test_every_optimizer_follows_a_scheduler_in_two_compilations(case, device):
     twins = Twins(lambda: case.build(make_params(device=device)), one_cycle).run(STEPS)
     assert 1 <= twins.compilations <= 2
     assert not torch.equal(params_of(twins.compiled)[0], make_params(device=device)[0])
+
+
+def test_prodigy_compiles_again_only_when_a_number_of_its_estimate_first_changes(device):
+    def towards_zero(opt):
+        for p in params_of(opt):
+            p.grad += p.detach()
+
+    def decay(opt):
+        return torch.optim.lr_scheduler.ExponentialLR(opt, 0.99)
+
+    twins = Twins(lambda: leanstep.Prodigy(make_params(device=device), d_coef=0.5), decay).run(40, towards_zero)
+    assert twins.compilations <= 4
+    eager, compiled = (opt.state_dict()["param_groups"][0]["d"] for opt in twins.both)
+    assert compiled == eager > 1e-4
 
 
 def mixed_groups(device):

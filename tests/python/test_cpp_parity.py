@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.cases import BY_ID, FOUR_BIT, dtype_id, every_case, over
+from support.cases import BY_ID, CASES, FOUR_BIT, dtype_id, over
 
 BUILD = os.environ.get("LEANSTEP_BUILD_DIR")
 pytestmark = pytest.mark.skipif(not BUILD, reason="LEANSTEP_BUILD_DIR is not set")
@@ -76,7 +76,7 @@ def read_states(file):
 
     body.read(32)  # the settings
     states = [state for each in many(group) for state in each]
-    assert not body.read()
+    assert len(body.read()) == (48 if any("p0" in state for state in states) else 0)  # Prodigy's estimate
     return states
 
 
@@ -123,7 +123,7 @@ def compare(case, folder, dtype, change=lambda group, step: None, **overrides):
 
 @pytest.mark.filterwarnings("ignore::leanstep.NonFiniteWarning")
 class TestSameBits:
-    @every_case
+    @over(case for case in CASES if case.optimizer != "Muon")  # whose products are the caller's
     @pytest.mark.parametrize(
         ("dtype", "settings"),
         [

@@ -14,7 +14,7 @@ from leanstep import _native
 from leanstep.cli import kernel_checks, main
 from leanstep.optim import OPTIMIZERS
 from support.cases import every_case
-from support.runs import make_params, params_of, run
+from support.runs import in_train_mode, make_params, params_of, run
 
 CPU = torch.device("cpu")
 cpu_only_build = pytest.mark.skipif(bool(_native.cuda_architectures()), reason="this build has CUDA kernels")
@@ -41,7 +41,7 @@ def test_a_healthy_installation_passes_with_torch_alone():
 
 def layout(opt):
     """What selects the kernel: the rule, and the names and formats of the moments."""
-    state = run(opt, 1).state[params_of(opt)[0]]
+    state = run(in_train_mode(opt), 1).state[params_of(opt)[0]]
     return opt.rule, {name: value.dtype for name, value in state.items() if torch.is_tensor(value)}
 
 
@@ -124,8 +124,8 @@ def test_a_mismatch_is_named_and_exits_with_1(monkeypatch, capsys):
     assert main(["doctor", "--device", "cpu"]) == 1
     out, err = capsys.readouterr()
     lines = [" ".join(line.split()) for line in out.splitlines()]
-    assert "Lion MISMATCH in 3 of 12 runs" in lines
-    assert sum("torch.float16 weights" in line for line in lines) == 3
+    assert "Lion MISMATCH in 5 of 20 runs" in lines
+    assert sum("torch.float16 weights" in line for line in lines) == 5
     assert any(line.startswith("LARS ok") for line in lines)
     assert "All checks passed" not in out
     assert "cpu" in err
@@ -174,14 +174,14 @@ def _old_card(monkeypatch):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_cpu_only_build_refuses_cuda_parameters_at_construction(name):
     with pytest.raises(TypeError, match=r"parameter 'head': this build .* no CUDA kernels. .*nvcc.* reinstall"):
-        OPTIMIZERS[name](model_on_a_gpu())
+        OPTIMIZERS[name](model_on_a_gpu(), lr=0.1)
 
 
 @pytest.mark.usefixtures("_old_card")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_old_card_is_refused_at_construction(name):
     with pytest.raises(TypeError, match=r"parameter 'head': cuda:0 has compute capability 7\.0.*newer card"):
-        OPTIMIZERS[name](model_on_a_gpu())
+        OPTIMIZERS[name](model_on_a_gpu(), lr=0.1)
 
 
 def test_rocm_is_refused_at_construction_but_its_cpu_is_not(monkeypatch):

@@ -24,11 +24,11 @@ from support.runs import (
 # Rows of two blocks, rows too narrow for blocks of their own, and fp32 state.
 SHAPES = ((32, 512), (600, 8), (5, 7))
 WITH_CODES = [case for case in (*CASES, *FOUR_BIT) if case.state_bytes]
-# Adafactor's factors have no rows of the weight's to zero, and 4-bit codes of a narrow tensor have half its rows.
-BY_ROW = [case for case in WITH_CODES if case.optimizer != "Adafactor"]
+# Factors have no rows of the weight's to zero, and 4-bit codes of a narrow tensor have half its rows.
+BY_ROW = [case for case in WITH_CODES if case.optimizer not in ("Adafactor", "CAME")]
 ADAMW = BY_ID["adamw"]
 ROWS = [1, 2, 4]
-NOT_MOMENTS = ("step", "residual")
+NOT_MOMENTS = ("step", "residual", "lr_max", "weight_sum")
 
 
 def moment_names(state):

@@ -3,13 +3,17 @@
 `pytest -s tests/python/test_fidelity_family.py` prints the figures.
 """
 
+import math
+import statistics
+
 import pytest
 import torch
 
 from support import gradients, peers
 from support.cases import BY_ID, over
-from support.fidelity import STEP_SIZE_LIMIT, gate, mean_error, measure, measure_case
-from support.runs import code_bytes, make_params, noise, relative_error, run
+from support.fidelity import STEP_SIZE_LIMIT, Probe, gate, mean_error, measure, measure_case
+from support.gpt import batches, make_gpt
+from support.runs import clone_params, code_bytes, make_params, noise, params_of, relative_error, run
 
 pytestmark = pytest.mark.long
 
@@ -73,6 +77,7 @@ def test_real_gradients_beside_bitsandbytes(case, sample, device, report):
         ("lamb", {"always_adapt": True}),
         ("lars-momentum", {"always_adapt": True}),
         ("adafactor-momentum", {}),
+        ("came", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value) or "plain",
 )
@@ -83,6 +88,87 @@ def test_real_gradients_for_rules_that_bitsandbytes_lacks(name, options, sample,
     for tensor, measured in figures.items():
         report(tensor, measured)
     gate(figures, LIMIT)
+
+
+def test_muons_momentum(sample, device, report):
+    """Its iteration magnifies the weak directions, where the rounding noise lies. So a step's error has no gate."""
+    case = BY_ID["muon"]
+    for tensor, stream in sample.items():
+        p, q = torch.zeros(stream.shape[1:], device=device), torch.zeros(stream.shape[1:], dtype=torch.float64)
+        ours, theirs = case.build([p], ns_steps=0), case.build_reference([q], ns_steps=0)
+        for g in stream:
+            p.grad, q.grad = g.to(device), g.double()
+            ours.step()
+            theirs.step()
+        error = relative_error(ours.moments(p)["momentum_buffer"], theirs.state[q]["momentum_buffer"])
+        report(tensor, f"error of the momentum at step {len(stream):,}: {error:.2%}")
+        assert error <= LIMIT
+
+
+def test_muons_steps_have_the_right_size_on_a_few_rows(sample, device, report):
+    figures = measure_case(BY_ID["muon"], {tensor: g[:500] for tensor, g in sample.items()}, device)
+    for tensor, measured in figures.items():
+        report(tensor, measured)
+        assert abs(measured.step_size - 1) <= STEP_SIZE_LIMIT
+
+
+@pytest.mark.parametrize("tensor", ["qkv", "attention_out", "mlp_out"])
+def test_muons_steps_on_whole_matrices_go_as_far_downhill(tensor, gpt_gradients, device, report):
+    """Whole matrices have weaker directions, which the noise fills. That makes a step longer, but not downhill."""
+    case, options, stream = BY_ID["muon"], {"lr": 1.0, "weight_decay": 0.0}, gpt_gradients[tensor][:300]
+    ours = Probe(lambda params: case.build(params, **options), [stream.shape[1:]], device)
+    exact = Probe(lambda params: case.build_reference(params, **options), [stream.shape[1:]], dtype=torch.float64)
+    products = torch.zeros(3, 3, dtype=torch.float64)  # of our step, the exact one and the gradient with each other
+    for g in stream:
+        vectors = torch.stack([each.to("cpu", torch.float64) for each in (*ours.step([g]), *exact.step([g]), g)])
+        products += vectors.flatten(1) @ vectors.flatten(1).T
+    (own, shared, own_descent), (_, wanted, wanted_descent), _ = products.tolist()
+    error, length = math.sqrt((own - 2 * shared + wanted) / wanted), math.sqrt(own / wanted)
+    report(tensor, f"error {error:.0%}, length {length:.3f}, descent {own_descent / wanted_descent:.4f}")
+    assert own_descent == pytest.approx(wanted_descent, rel=STEP_SIZE_LIMIT)
+
+
+def train_gpt(build, steps, device="cpu", dtype=torch.float32, follower=None):
+    """The optimizer and its losses. A `follower` gets the same gradients, for weights of its own."""
+    model = make_gpt().to(device, dtype)
+    opt, losses = build(model.parameters()), []
+    for windows in batches(steps).to(device):
+        model.zero_grad()
+        loss = model.loss(windows)
+        loss.backward()
+        opt.step()
+        losses.append(loss.item())
+        if follower:
+            for p, q in zip(model.parameters(), params_of(follower), strict=True):
+                q.grad = p.grad.to("cpu", torch.float64)
+            follower.step()
+    return opt, losses
+
+
+def test_muon_trains_to_the_references_loss(device, report):
+    case, options = BY_ID["muon"], {"lr": 5e-3, "adjust_lr_fn": "match_rms_adamw"}
+    _, ours = train_gpt(lambda params: case.build(params, **options), 300, device)
+    _, exact = train_gpt(lambda params: case.build_reference(params, **options), 300, dtype=torch.float64)
+    final, expected = statistics.fmean(ours[-100:]), statistics.fmean(exact[-100:])
+    report("mean loss of the last 100 steps", f"{final:.4f}; float64: {expected:.4f}")
+    assert expected < exact[0] / 2
+    assert final == pytest.approx(expected, rel=0.005)
+
+
+@pytest.mark.parametrize(("name", "options", "limit"), [("schedule-free", {}, 0.08), ("prodigy", {"d0": 1e-6}, LIMIT)])
+def test_rules_that_remember_their_whole_path_stay_near_it(name, options, limit, device, report):
+    case, start = BY_ID[name], list(make_gpt().parameters())
+    exact = case.build_reference(clone_params(start, dtype=torch.float64), **options)
+    opt, _ = train_gpt(lambda params: case.build(params, **options), 2000, device, follower=exact)
+    models = params_of(opt), params_of(exact), start
+    error = relative_error(*map(torch.nn.utils.parameters_to_vector, models))
+    each = [relative_error(*tensors) for tensors in zip(*models, strict=True)]
+    report("error over the way travelled", f"{error:.2%}; by tensor {min(each):.2%} to {max(each):.2%}")
+    assert error <= limit
+    if name == "prodigy":
+        d = opt.state_dict()["param_groups"][0]["d"]
+        report("d", f"{d:.5g}; float64: {exact.d:.5g}")
+        assert d == pytest.approx(exact.d, rel=0.02)
 
 
 @over(["lion", "sgd-momentum"])

@@ -68,9 +68,9 @@ def test_stopped_elements_lose_their_moments(device, report):
     assert not update.cpu()[A_THIRD].any()
 
 
-@over([case for case in CASES if case.state_bytes and case.optimizer != "Lion"])
+@over([case for case in CASES if case.state_bytes and case.optimizer not in ("Lion", "Muon", "AdamWScheduleFree")])
 def test_stopped_elements_come_to_rest(case, device):
-    """AdEMAMix is meant to coast on its slow moment, so that is switched off."""
+    """AdEMAMix is meant to coast on its slow moment, so that is switched off. The rules left out never rest."""
     options = {"lr": 1.0, "weight_decay": 0.0, **({"alpha": 0.0} if case.optimizer == "AdEMAMix" else {})}
     probe = Probe(lambda params: case.build(params, **options), [SHAPE], device)
     for g in gradients.stopped(start=50, stop=500, steps=500):
@@ -84,11 +84,13 @@ def test_stopped_elements_come_to_rest(case, device):
 def test_an_element_that_never_had_a_gradient_never_moves(case, eps, device):
     (p,) = make_params([SHAPE], device)
     idle = A_THIRD.clone()
+    if case.optimizer == "Muon":  # its iteration mixes all elements, but leaves a row of zeros
+        idle[:] = False
     idle[5] = True  # and a whole block
     idle, start = idle.to(device), p.detach().clone()
     options = {"weight_decay": 0.0}
     if eps is not None and case.optimizer not in ("SGD", "Lion"):
-        options["eps"] = (eps, 1e-3) if case.optimizer == "Adafactor" else eps
+        options["eps"] = {"Adafactor": (eps, 1e-3), "CAME": (eps, eps), "Muon": 1e-30}.get(case.optimizer, eps)
     opt = case.build([p], **options)
     for step in range(70):
         set_grads([p], step)
@@ -135,6 +137,10 @@ def bounded(size, steps):
 @every_state_format
 @pytest.mark.parametrize("size", [1e-20, 1e-6, 1e15], ids="{:g}".format)
 def test_tiny_and_huge_gradients_move_weights_as_in_float64(case, state_bits, size, device):
+    if case.optimizer == "Muon":  # these two have narrower ranges, which docs/formats.md gives
+        size = min(size, 2.0**46)
+    if case.options.get("cautious"):
+        size = max(size, 1e-17)
     options = {"lr": 1.0, "weight_decay": 0.0, "max_grad_norm": None}
     ours = Probe(lambda params: case.build(params, state_bits=state_bits, **options), [SHAPE], device)
     exact = Probe(lambda params: case.build_reference(params, **options), [SHAPE], dtype=torch.float64)

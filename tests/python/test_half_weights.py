@@ -1,5 +1,7 @@
 """bf16 and fp16 weights: unbiased rounding by default, and residuals with `master_bits`."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -44,7 +46,17 @@ def test_changes_far_below_one_unit_add_up(case, dtype, gradient, options, devic
         options["lr"] *= 10  # its steps shrink, and the rounding noise would be over 1% of their sum
     if case.id.startswith("rmsprop-centered") and gradient == 0:
         options["eps"] = 1.0  # else it divides by the variance of the weights' own rounding
-    expected = mean_after_200_steps(case.build_reference, gradient, shape=(2, 2), **options)
+    if case.optimizer == "Prodigy" and gradient == 0:
+        pytest.skip("Prodigy takes no step until it has had a gradient")
+    options |= {  # each for steps of about lr
+        "Muon": {"adjust_lr_fn": "match_rms_adamw", "lr": 1e-4 if gradient == 0 else 3e-3},
+        "Prodigy": {"d0": 1.0},
+        "CAME": {"eps": (1e-30, 1.0)},
+    }.get(case.optimizer, {})
+    if case.optimizer == "Muon":  # on a gradient of rank one, its iteration makes the codes' noise the larger part
+        case = replace(case, storage={**case.storage, "state_bits": 32})
+    shape = SHAPE if case.optimizer == "Muon" else (2, 2)
+    expected = mean_after_200_steps(case.build_reference, gradient, shape=shape, **options)
     actual = mean_after_200_steps(case.build, gradient, device, dtype, **options)
     assert expected < 0.999
     assert 1 - actual == pytest.approx(1 - expected, rel=0.03)

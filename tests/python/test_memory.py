@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import leanstep
-from support.cases import every_case_and_four_bits
+from support.cases import every_case_and_four_bits, over
 from support.memory import peak_growth
-from support.runs import make_params, run
+from support.runs import assert_identical, make_params, run, snapshot
 from support.shapes import ROBERTA_BASE
 
 
@@ -38,6 +38,13 @@ def test_state_bytes_counts_what_is_held(case, device):
     assert 0 <= opt.state_bytes() / (512 * 1024) - case.state_bytes <= 0.05 * eight_bit_bytes + 0.02
 
 
+@over(["came", "muon"])
+def test_a_workspace_on_huge_pages_gives_the_same_steps(case, monkeypatch):
+    usual = run(case.build(make_params()), 3)
+    monkeypatch.setattr(leanstep._devices, "_NEVER_REUSED", 1)
+    assert_identical(snapshot(run(case.build(make_params()), 3)), snapshot(usual))
+
+
 @pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 def large(request, device):
     p = torch.full((4096, 2048), 0.1, device=device, dtype=request.param)
@@ -51,12 +58,13 @@ def test_the_measurement_sees_a_temporary(large, device):
 
 
 @every_case_and_four_bits
-def test_no_temporary_the_size_of_a_parameter(case, large, device):
+def test_no_temporary_the_size_of_a_parameter_but_a_draft(case, large, device):
     run(case.build(make_params(device=device, dtype=large.dtype), max_grad_norm=1.0), 1)  # pages the code in
     opt = case.build([large], max_grad_norm=1.0)
     first = peak_growth(opt.step, device) - opt.state_bytes()
     later = peak_growth(opt.step, device)
-    assert max(first, later) < large.numel() / 2  # half a byte an element
+    # Half a byte an element, beside what docs/optimizers.md gives for CAME's fp32 draft and for Muon's fp32 products.
+    assert max(first, later) < large.numel() * (0.5 + {"CAME": 4, "Muon": 32}.get(case.optimizer, 0))
 
 
 @pytest.mark.parametrize(("before", "after"), [(8, 4), (4, 8), (32, 8), (8, 32)])

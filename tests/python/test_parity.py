@@ -16,7 +16,7 @@ from support.settings import over as over_settings
 # Arguments that leave the maths alone, or that may only be False; other files test them.
 _NOT_MATHS = {
     *("params", "foreach", "fused", "capturable", "differentiable", "caution", "corrected_weight_decay"),
-    *("set_grad_none", "offload_state"),
+    *("set_grad_none", "offload_state", "ns_bits", "fsdp_in_use"),
     *("state_bits", "min_quantized_size", "master_bits", "nonfinite", "nonfinite_patience", "process_group", "seed"),
 }
 
@@ -41,8 +41,9 @@ def test_no_argument_escapes_the_parity_settings(optimizer):
 
 @pytest.mark.parametrize("optimizer", reference.__all__)
 def test_defaults_are_the_references(optimizer, device):
-    ours = getattr(leanstep, optimizer)(make_params(device=device)).defaults
-    for name, value in getattr(reference, optimizer).OPTIONS.items():
+    required = {"lr": 1e-3} if optimizer == "CAME" else {}
+    ours = getattr(leanstep, optimizer)(make_params(device=device), **required).defaults
+    for name, value in {**getattr(reference, optimizer).OPTIONS, **required}.items():
         if optimizer != "Adafactor" or value is not None:  # Adafactor resolves None from the other arguments
             assert ours.get(name, value) == value, name
 

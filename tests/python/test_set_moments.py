@@ -33,7 +33,7 @@ def test_it_is_the_inverse_of_moments(case, device):
             assert relative_error(moment, before[name]) < (0.2 if case.storage else 0.02), name
 
 
-@over([case for case in WITH_MOMENTS if case.optimizer != "Adafactor"])
+@over([case for case in WITH_MOMENTS if case.optimizer not in ("Adafactor", "CAME")])
 @pytest.mark.parametrize(
     "resize",
     [lambda x: x[:, 64:].clone(), lambda x: torch.cat([x, x[:5]]), lambda x: x.flip(0), lambda x: x[:2, :9].clone()],
@@ -43,11 +43,12 @@ def test_a_parameter_that_changes_its_shape(case, resize, device):
     (p,) = make_params([SHAPE], device)
     (q,) = clone_params([p], "cpu", torch.float64)
     opt, reference = run(case.build([p]), 10), run(case.build_reference([q]), 10)
-    moments = {name: resize(moment) for name, moment in opt.moments(p).items()}
+    moments = {name: resize(moment) if moment.ndim else moment for name, moment in opt.moments(p).items()}
     q.data, q.grad = resize(q.data), None
     p.data, p.grad = q.data.to(device, torch.float32), None
     opt.set_moments(p, moments)
-    reference.state[q].update({name: resize(value) for name, value in reference.state[q].items() if name != "step"})
+    state = reference.state[q]
+    state.update({name: resize(value) for name, value in state.items() if name != "step" and value.ndim})
     start = clone_params([p])
     run(opt, 10, start=10)
     run(reference, 10, start=10)

@@ -45,6 +45,12 @@ def probe(monkeypatch, function, params):
     return Probe(params)
 
 
+@pytest.mark.parametrize("name", ["_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported"])
+def test_multiplies_natively(name):
+    dtype = torch.bfloat16 if "bf16" in name else torch.float16
+    assert _torch.multiplies_natively(torch.device("cpu"), dtype) is getattr(torch.ops.mkldnn, name)()
+
+
 def test_calling_zero_wrapper(cpu_mesh, monkeypatch):
     params = [torch.nn.Parameter(torch.ones(3))]
     assert probe(monkeypatch, _torch.calling_zero_wrapper, params).answers == [None]

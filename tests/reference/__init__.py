@@ -5,7 +5,26 @@ optimizers written by others.
 """
 
 from .adafactor import Adafactor
+from .came import CAME
 from .elementwise import SGD, Adagrad, Adam, AdamW, AdEMAMix, Lion, RMSprop
 from .layerwise import LAMB, LARS
+from .muon import Muon
+from .prodigy import Prodigy
+from .schedule_free import AdamWScheduleFree
 
-__all__ = ["LAMB", "LARS", "SGD", "AdEMAMix", "Adafactor", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
+__all__ = [
+    "CAME",
+    "LAMB",
+    "LARS",
+    "SGD",
+    "AdEMAMix",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AdamWScheduleFree",
+    "Lion",
+    "Muon",
+    "Prodigy",
+    "RMSprop",
+]

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from .base import Reference, average
+from .base import Reference, average, factored_average
 
 
 def rms(x):
@@ -39,14 +39,7 @@ class Adafactor(Reference):
         size = step_size(t, group) * (max(group["eps"][1], rms(w)) if scaled else 1.0)
 
         beta2 = 1 - t ** group["decay_rate"]
-        square = g * g + group["eps"][0]
-        if g.dim() >= 2:
-            rows = average(state, "exp_avg_sq_row", square.mean(-1), beta2)
-            columns = average(state, "exp_avg_sq_col", square.mean(-2), beta2)
-            v = rows[..., :, None] * columns[..., None, :] / rows.mean(-1)[..., None, None]
-        else:
-            v = average(state, "exp_avg_sq", square, beta2)
-
+        v = factored_average(state, "exp_avg_sq", g * g + group["eps"][0], beta2)
         direction = g / v.sqrt()
         update = size * direction / max(1.0, rms(direction) / group["clip_threshold"])
         if group["beta1"] is not None:

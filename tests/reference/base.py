@@ -23,6 +23,9 @@ class Reference(torch.optim.Optimizer):
         """Advance `state` and return what step `t` (from 1) adds to the weights `w`, given the gradient `g`."""
         raise NotImplementedError
 
+    def survey(self, gradients):
+        """Sees each weight with its gradient and its group, before any changes."""
+
     @torch.no_grad()
     def step(self):
         active = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
@@ -30,11 +33,15 @@ class Reference(torch.optim.Optimizer):
         if (limit := self.defaults["max_grad_norm"]) is not None:
             norm = math.sqrt(sum(p.grad.square().sum().item() for p, _ in active))
             clip = limit / max(norm, limit)
+        gradients = []
         for p, group in active:
+            scale = -clip if group["maximize"] else clip
+            gradients.append((p, p.grad if scale == 1 else scale * p.grad, group))
+        self.survey(gradients)
+        for p, g, group in gradients:
             state = self.state[p]
             state["step"] = state.get("step", 0) + 1
-            scale = -clip if group["maximize"] else clip
-            p += self.change(p, p.grad if scale == 1 else scale * p.grad, state["step"], state, group)
+            p += self.change(p, g, state["step"], state, group)
 
 
 def average(state, name, value, beta):
@@ -54,6 +61,23 @@ def heavy_ball(g, state, group):
     else:
         state["momentum_buffer"] = g.clone()
     return g + momentum * state["momentum_buffer"] if group["nesterov"] else state["momentum_buffer"]
+
+
+def with_caution(direction, g, group):
+    """Liang et al., 2024: only the elements that go downhill, made longer to make up for the others."""
+    if not group.get("cautious"):
+        return direction
+    downhill = direction.sign() * g.sign() == 1
+    return direction.where(downhill, 0) / max(downhill.sum().item() / max(g.numel(), 1), 1e-3)
+
+
+def factored_average(state, name, square, beta):
+    """An average of squares. Of a matrix it keeps only the row and column means, and returns their estimate of it."""
+    if square.dim() < 2:
+        return average(state, name, square, beta)
+    rows = average(state, f"{name}_row", square.mean(-1), beta)
+    columns = average(state, f"{name}_col", square.mean(-2), beta)
+    return rows[..., :, None] * columns[..., None, :] / rows.mean(-1)[..., None, None]
 
 
 def plus_decay(x, w, group):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 
-from .base import Reference, average, heavy_ball, plus_decay
+from .base import Reference, average, heavy_ball, plus_decay, with_caution
 
 
 class Adam(Reference):
@@ -18,6 +18,7 @@ class Adam(Reference):
         "weight_decay": 0.0,
         "amsgrad": False,
         "decoupled_weight_decay": False,
+        "cautious": False,
     }
 
     def change(self, w, g, t, state, group):
@@ -28,7 +29,7 @@ class Adam(Reference):
         v = average(state, "exp_avg_sq", g * g, beta2)
         if group["amsgrad"]:
             v = state["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", v), v)
-        direction = (m / (1 - beta1**t)) / ((v / (1 - beta2**t)).sqrt() + group["eps"])
+        direction = with_caution((m / (1 - beta1**t)) / ((v / (1 - beta2**t)).sqrt() + group["eps"]), g, group)
         if group["decoupled_weight_decay"]:
             direction = plus_decay(direction, w, group)
         return -group["lr"] * direction
@@ -93,13 +94,13 @@ class Adagrad(Reference):
 class Lion(Reference):
     """Chen et al., 2023."""
 
-    OPTIONS: ClassVar = {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0}
+    OPTIONS: ClassVar = {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0, "cautious": False}
 
     def change(self, w, g, t, state, group):
         beta1, beta2 = group["betas"]
         direction = torch.sign(beta1 * state.get("exp_avg", 0.0) + (1 - beta1) * g)
         average(state, "exp_avg", g, beta2)
-        return -group["lr"] * plus_decay(direction, w, group)
+        return -group["lr"] * plus_decay(with_caution(direction, g, group), w, group)
 
 
 class AdEMAMix(Reference):

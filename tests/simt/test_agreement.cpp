@@ -24,7 +24,8 @@ struct Case {
 
   Options options() const { return options_for(rule, changes); }
   Match match() const {
-    return rule == "lamb" || rule == "lars" || rule == "adafactor" ? Match::kRounding : Match::kExact;
+    const std::set<std::string> with_sums{"lamb", "lars", "adafactor", "came", "prodigy"};
+    return with_sums.count(rule) != 0 ? Match::kRounding : Match::kExact;
   }
   std::string name() const { return rule + testing::PrintToString(changes); }
 };
@@ -55,6 +56,13 @@ const Case kCases[] = {
     {"lars", {{"momentum", 0.9}, {"trust_coeff", 1}}},
     {"adafactor"},
     kAdafactor,
+    {"adam", {{"cautious", 1}}},
+    {"adam", {{"cautious", 1}, {"beta2", 0.5}}},
+    {"lion", {{"cautious", 1}}},
+    {"muon", {{"use_muon", 0}}},
+    {"muon"},
+    {"prodigy"},
+    {"prodigy", {{"slice_p", 3}, {"decouple", 0}}},
 };
 
 // A rule that has no case above runs with its defaults.
@@ -154,12 +162,20 @@ INSTANTIATE_TEST_SUITE_P(BothCardsAndOrders, Agreement,
 TEST_P(Agreement, EveryKernel) {
   // Each tensor has whole blocks and ragged ones. Adafactor factors the matrices and not the vectors.
   const std::vector<Shape> shapes = {{{2, 264}, kF32}, {{515}, kF32}, {{2, 264}, kBF16}, {{515}, kF16}};
+  const std::vector<Shape> matrices = {shapes[0], shapes[2], {{3, 5, 7}, kF16}};
   for (const Case& one : every_case()) {
     for (const int bits : {8, 32, 4}) {
       if (bits == 4 && !Hyperparameters(one.options(), {}).needs.four_bits) continue;
       SCOPED_TRACE(one.name() + " with state_bits " + std::to_string(bits));
-      expect_agreement({one.options(), shapes, {bits, 0, 0}}, one.match());
+      expect_agreement({one.options(), one.rule == "muon" ? matrices : shapes, {bits, 0, 0}}, one.match());
     }
+  }
+  for (const Storage storage : {Storage{8, 0, 0}, Storage{32, 0, 24}}) {
+    const Scenario scenario{options_for("schedule_free"), shapes, storage};
+    const Snapshot averaged = Training(scenario, Device::cuda()).run(3).switch_to_eval_mode().snapshot();
+    Training cpu(scenario, Device::cpu());
+    EXPECT_NE(bytes_of(cpu.run(3).snapshot(), "2.weight"), bytes_of(averaged, "2.weight"));
+    expect_match(averaged, cpu.switch_to_eval_mode().snapshot(), Match::kExact);
   }
   Scenario scanned_and_copied{kAdamW.options(), {{{300}, kF32, View::kGapped}, {{300}, kF16, View::kGapped}}};
   scanned_and_copied.skip_step_on_nonfinite = true;

@@ -29,9 +29,10 @@ TEST(Offload, EveryRuleGivesTheSameBitsAsOnTheCard) {
   for (const std::string& rule : rule_names()) {
     SCOPED_TRACE(rule);
     const bool needs_momentum = rule == "sgd" || rule == "lars";
-    Scenario scenario{needs_momentum ? options_for(rule, {{"momentum", 0.9}}) : options_for(rule),
-                      {{kShape, DType::kBFloat16}, {{3, 130}, DType::kFloat32, View::kPlain, View::kTransposed}, {{7}}},
-                      {8, 100, 24}};
+    Scenario scenario{
+        needs_momentum ? options_for(rule, {{"momentum", 0.9}}) : options_for(rule),
+        {{kShape, DType::kBFloat16}, {{3, 130}, DType::kFloat32, View::kPlain, View::kTransposed}, {{1, 7}}},
+        {8, 100, 24}};
     scenario.max_grad_norm = 1;
     const Snapshot wanted = Training(scenario, kGpu).run(2).snapshot();
     scenario.storage.offload_state = scenario.offload_gradients = true;

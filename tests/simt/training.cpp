@@ -86,6 +86,15 @@ std::size_t option_index(const Options& options, const std::string& name) {
 
 DType live_dtype(std::size_t index) { return index % 2 == 0 ? DType::kFloat32 : DType::kFloat64; }
 
+// In place of Muon's matrix products: any function of the draft will do, if every device computes the same.
+void squash(const std::vector<MuonMatrix>& matrices) {
+  for (const MuonMatrix& matrix : matrices) {
+    const DeviceAccess access(matrix.values.device);
+    auto* const values = static_cast<float*>(matrix.values.data);
+    for (int64_t i = 0; i < matrix.values.shape.product(); ++i) values[i] /= 0.1F + std::fabs(values[i]);
+  }
+}
+
 }  // namespace
 
 float noise(int stream, int64_t index) {
@@ -104,6 +113,11 @@ Training::Training(Scenario scenario, Device device, void* stream, Exchange exch
     control_.exchange_column_sums = [](double* /*values*/, int64_t /*count*/) {};
     if (!control_.exchange) control_.exchange = control_.exchange_column_sums;
     control_.exchange_row_sums = control_.exchange;
+  }
+  control_.orthogonalize = squash;
+  if (std::holds_alternative<ProdigyOptions>(scenario_.options)) {
+    const Buffer& estimate = allocate("distance", DType::kFloat64, sizeof(DistanceEstimate) / sizeof(double), 0);
+    control_.distance = reinterpret_cast<DistanceEstimate*>(estimate.data());
   }
   control_.max_grad_norm = scenario_.max_grad_norm;
   control_.skip_step_on_nonfinite = scenario_.skip_step_on_nonfinite;
@@ -180,6 +194,10 @@ void Training::step() {
     fill(*summary_, DType::kFloat64, 0);
     step.scan(control_, {workspace.data(), workspace.size()}, execution_);
   }
+  if (control_.distance != nullptr) {
+    step.survey(control_, {workspace.data(), workspace.size()}, execution_);
+    update_distance(std::get<ProdigyOptions>(scenario_.options), control_.distance, device_, execution_);
+  }
   step.run(control_, {workspace.data(), workspace.size()}, execution_);
   if (device_ != Device::cpu()) cuda::wait(device_.index, execution_.stream);
 
@@ -192,6 +210,14 @@ void Training::step() {
 
 Training& Training::run(int steps) {
   for (int i = 0; i < steps; ++i) step();
+  return *this;
+}
+
+Training& Training::switch_to_eval_mode() {
+  const Step step(scenario_.options, scenario_.storage, parameters_);
+  const Buffer workspace(device_, step.workspace_bytes());
+  step.switch_mode({workspace.data(), workspace.size()}, execution_);
+  if (device_ != Device::cpu()) cuda::wait(device_.index, execution_.stream);
   return *this;
 }
 
@@ -215,6 +241,9 @@ Options options_for(const std::string& rule, const std::vector<std::pair<std::st
   std::vector<Scalar> values = option_values(options);
   values.at(option_index(options, "lr")) = rule == "rmsprop" ? 0.003 : 0.03;
   values.at(option_index(options, "weight_decay")) = 0.1;
+  if (rule == "prodigy") values.at(option_index(options, "d0")) = 0.5;
+  if (rule == "schedule_free") values.at(option_index(options, "train_mode")) = 1;
+  if (rule == "came") values.at(option_index(options, "beta3")) = 0.5;
   for (const auto& [name, value] : changes) values.at(option_index(options, name)) = value;
   return make_options(rule, values);
 }

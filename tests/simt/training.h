@@ -54,6 +54,8 @@ class Training {
   Training(Scenario scenario, Device device, void* stream = nullptr, Exchange exchange = {});
 
   Training& run(int steps);
+  // For schedule-free AdamW. It is the last thing that a Training does.
+  Training& switch_to_eval_mode();
 
   // Every buffer but the workspace, with names such as "0.weight", "0.exp_avg", "0.health" and "skipped".
   Snapshot snapshot() const;

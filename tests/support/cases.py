@@ -8,6 +8,8 @@ import torch
 
 import reference
 
+from .runs import in_train_mode
+
 
 @dataclass(frozen=True)
 class Case:
@@ -22,7 +24,7 @@ class Case:
     def build(self, params, **overrides):
         # Imported late, so that the reference can be tested without a build.
         cls = getattr(importlib.import_module("leanstep"), self.optimizer)
-        return cls(params, **{**self.options, **self.storage, **overrides})
+        return in_train_mode(cls(params, **{**self.options, **self.storage, **overrides}))
 
     def build_reference(self, params, **overrides):
         return (self.exact or getattr(reference, self.optimizer))(params, **{**self.options, **overrides})
@@ -51,6 +53,13 @@ CASES = (
     Case("lars-momentum", "LARS", {**_PLAIN, "trust_coeff": 0.1, "momentum": 0.9}, 1, elementwise=False),
     Case("adafactor", "Adafactor", _ADAPTIVE, 0, elementwise=False),
     Case("adafactor-momentum", "Adafactor", {**_ADAPTIVE, "beta1": 0.9}, 1, elementwise=False),
+    # With a round beta, the bf16 gradients of the tests would make some averages exactly 0, whose sign is chance.
+    Case("adamw-cautious", "AdamW", {**_ADAPTIVE, "cautious": True, "betas": (0.9013, 0.999)}, 2, elementwise=False),
+    Case("lion-cautious", "Lion", {**_ADAPTIVE, "cautious": True}, 1, elementwise=False),
+    Case("muon", "Muon", {**_ADAPTIVE, "lr": 1e-2}, 1, elementwise=False, storage={"ns_bits": 32}),
+    Case("prodigy", "Prodigy", {"lr": 1.0, "d0": 1e-3, "weight_decay": 0.01}, 7, elementwise=False),
+    Case("schedule-free", "AdamWScheduleFree", {**_ADAPTIVE, "lr": 3e-3}, 2),
+    Case("came", "CAME", {**_ADAPTIVE, "betas": (0.9, 0.999, 0.9)}, 1, elementwise=False),
 )
 FOUR_BIT = tuple(
     replace(case, id=f"{case.id}-4bit", state_bytes=case.state_bytes / 2, storage={"state_bits": 4})

@@ -17,6 +17,12 @@ _ORACLES = {
     "LAMB": ("timm.optim.lamb", "Lamb"),
     "LARS": ("timm.optim.lars", "Lars"),
     "Adafactor": ("transformers.optimization", "Adafactor"),
+    "timm AdamW": ("timm.optim.adamw", "AdamWLegacy"),
+    "timm Lion": ("timm.optim.lion", "Lion"),
+    "Muon": ("torch.optim", "Muon"),
+    "Prodigy": ("prodigyopt", "Prodigy"),
+    "AdamWScheduleFree": ("schedulefree", "AdamWScheduleFree"),
+    "CAME": ("came_pytorch", "CAME"),
 }
 
 

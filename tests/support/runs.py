@@ -22,6 +22,13 @@ def clone_params(params, device=None, dtype=None):
     return [torch.nn.Parameter(p.detach().to(device, dtype, copy=True).contiguous()) for p in params]
 
 
+def in_train_mode(opt):
+    """The optimizer, ready to step even if it is a schedule-free one."""
+    if hasattr(opt, "train"):
+        opt.train()
+    return opt
+
+
 def params_of(opt):
     return [p for group in opt.param_groups for p in group["params"]]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from .runs import make_params, noise, relative_error
+from .runs import in_train_mode, make_params, noise, relative_error
 
 STEPS = 200
 SHAPES = ((5, 300), (33,), (3, 4, 10))
@@ -32,6 +32,10 @@ class Setting:
     def has_peer(self):
         """Whether the peer has all these options. If not, the reference is the only oracle."""
         ours = {"adam_w_mode", "use_nvlamb", "max_weight_norm", "warmup_steps"}
+        if self.optimizer == "Muon":  # torch's iterates in bf16, and takes only matrices: see test_muon.py
+            return False
+        if self.optimizer in ("Prodigy", "AdamWScheduleFree", "CAME") or "cautious" in self.options:
+            return not self.options.keys() & {"maximize", "max_grad_norm", "cautious"}
         return not self.options.keys() & (ours if self.optimizer == "LAMB" else {*ours, "max_grad_norm"})
 
 
@@ -40,6 +44,9 @@ _LR = {"lr": 3e-3}
 _LAMB = {"lr": 0.02}
 _LARS = {"lr": 0.5, "trust_coeff": 0.02}
 _FIXED = {"lr": 0.02, "relative_step": False}
+_MUON = {"lr": 0.02}
+_PRODIGY = {"d0": 1e-3, "d_coef": 0.3}  # from 1e-6, the first steps would be lost in the rounding of fp32 weights
+_FREE = {"lr": 0.01}
 _CLIP = {"max_grad_norm": 0.5, "maximize": True}
 
 SETTINGS = (
@@ -100,6 +107,27 @@ SETTINGS = (
     Setting("Adafactor", {"lr": 3e-3, "warmup_init": True, "warmup_steps": 50}),
     Setting("Adafactor", {"warmup_steps": 50}, {"warmup_init": True}),
     Setting("Adafactor", {"relative_step": False, **_CLIP}, {"lr": 0.02}),
+    Setting("AdamW", {"cautious": True}, _ADAM),
+    Setting("Adam", {"cautious": True}, _ADAM),
+    Setting("Lion", {"cautious": True}, {**_LR, "weight_decay": 0.1}),
+    Setting("Muon", {"lr": 0.02, "weight_decay": 0.02, "momentum": 0.8, "adamw_betas": (0.8, 0.95), "adamw_eps": 1e-3}),
+    Setting("Muon", {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}, _MUON),
+    Setting("Muon", {"ns_coefficients": (1.875, -1.25, 0.375), "ns_steps": 3, "eps": 0.2}, _MUON),
+    Setting("Muon", {"use_muon": False}, _LR),
+    Setting("Muon", _CLIP, _MUON),
+    Setting("Prodigy", _PRODIGY),
+    Setting("Prodigy", {"lr": 0.5, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.1}, _PRODIGY),
+    Setting("Prodigy", {"beta3": 0.8, "use_bias_correction": True, "safeguard_warmup": True}, _PRODIGY),
+    Setting("Prodigy", {"decouple": False, "growth_rate": 1.02}, {**_PRODIGY, "weight_decay": 0.1}),
+    Setting("Prodigy", {"slice_p": 11, "betas": (0.0, 0.99)}, _PRODIGY),
+    Setting("Prodigy", _CLIP, {**_PRODIGY, "growth_rate": 1.01}),
+    Setting("AdamWScheduleFree", {}),
+    Setting("AdamWScheduleFree", _ADAM),
+    Setting("AdamWScheduleFree", {"warmup_steps": 50, "r": 1.5, "weight_lr_power": 1.0}, _FREE),
+    Setting("AdamWScheduleFree", _CLIP, _FREE),
+    Setting("CAME", {"lr": 3e-4}),
+    Setting("CAME", {"betas": (0.8, 0.95, 0.9), "eps": (1e-4, 0.1), "clip_threshold": 0.7}, _LR),
+    Setting("CAME", {"weight_decay": 0.1, **_CLIP}, {**_LR, "betas": (0.9, 0.99, 0.99)}),
 )
 
 
@@ -121,11 +149,15 @@ def train(cls, options, device="cpu", dtype=torch.float64):
     """The weights after 200 steps."""
     params = [torch.nn.Parameter(p.detach().to(device, dtype)) for p in make_params(SHAPES)]
     # A group for each tensor, because bitsandbytes' AdEMAMix schedules are right only for a group's first tensor.
-    opt = cls(params if cls.__module__.startswith("leanstep") else [{"params": [p]} for p in params], **options)
+    ours = cls.__module__.startswith("leanstep")
+    exact_products = {"ns_bits": 32} if ours and cls.__name__ == "Muon" else {}
+    opt = in_train_mode(cls(params if ours else [{"params": [p]} for p in params], **options, **exact_products))
+    # Prodigy's d would grow for ever without a minimum to find.
+    curvature = 0.1 if cls.__name__ == "Prodigy" else 0
     gradients = [g.to(device, dtype, copy=True) for g in _gradients()]
     for step in range(STEPS):
         for p, g in zip(params, gradients, strict=True):
-            p.grad = g[step]
+            p.grad = g[step] + curvature * p.detach()
         opt.step()
     return params
 

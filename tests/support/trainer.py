@@ -16,17 +16,17 @@ class Regression(torch.nn.Module):
         return {"loss": (x @ self.weight.T + self.bias - labels).square().mean()}
 
 
-def make_trainer(args, spec=None, **keywords):
+def make_trainer(args, spec=None, model=None, **keywords):
     from transformers import Trainer
 
     data = [{"x": x, "labels": x[:64]} for x in noise((64, 128), 1)]
-    model = None if "model_init" in keywords else Regression()
+    model = None if "model_init" in keywords else model or Regression()
     return Trainer(model, args, train_dataset=data, eval_dataset=data[:1], optimizer_cls_and_kwargs=spec, **keywords)
 
 
-def train(args, spec=None, resume=None):
+def train(args, spec=None, resume=None, model=None):
     """The weights after training, as one vector."""
-    trainer = make_trainer(args, spec)
+    trainer = make_trainer(args, spec, model)
     trainer.train(resume_from_checkpoint=resume)
     return torch.cat([p.detach().cpu().flatten() for p in trainer.model.parameters()])
 

@@ -71,6 +71,13 @@ class Optimizer {
   // Updates every parameter that has a gradient. Gradients are not changed.
   void step(const Execution& execution = {}, const LossScale& loss_scale = {});
 
+  // Muon cannot step without it.
+  void set_orthogonalize(Orthogonalize orthogonalize);
+
+  // Schedule-free AdamW steps in train mode. Evaluate and save its weights in eval mode. Other rules ignore both.
+  void train(const Execution& execution = {});
+  void eval(const Execution& execution = {});
+
   // For a trainer whose gradients move, or come and go.
   void set_grad(std::size_t position, const std::optional<Tensor>& grad);
 
@@ -97,6 +104,8 @@ class Optimizer {
   std::vector<Health> health(const Execution& execution = {}) const;
   // The steps that have updated this parameter.
   std::int64_t step_count(std::size_t position, const Execution& execution = {}) const;
+  // Prodigy's. All zeros until it has stepped.
+  DistanceEstimate distance(const Execution& execution = {}) const;
 
   // Writes the state, options and settings, but not the weights. A file that is already at `path` is replaced only once
   // the new one is complete.

@@ -1,6 +1,7 @@
 // The hyperparameters of each optimizer. Names and defaults are those of the Python classes.
 #pragma once
 
+#include <cstdint>
 #include <limits>
 #include <string>
 #include <variant>
@@ -23,6 +24,7 @@ struct AdamOptions {
   bool decoupled_weight_decay = false;
   bool amsgrad = false;
   bool maximize = false;
+  bool cautious = false;  // steps only where the update agrees with the gradient
 };
 
 inline AdamOptions adamw(const Scalar& lr = 1e-3, const Scalar& weight_decay = 1e-2) {
@@ -67,6 +69,7 @@ struct LionOptions {
   Scalar beta2 = 0.99;
   Scalar weight_decay = 0;
   bool maximize = false;
+  bool cautious = false;
 };
 
 struct AdemamixOptions {
@@ -129,8 +132,75 @@ struct AdafactorOptions {
   bool maximize = false;
 };
 
-using Options = std::variant<AdamOptions, SgdOptions, RmspropOptions, AdagradOptions, LionOptions, AdemamixOptions,
-                             LambOptions, LarsOptions, AdafactorOptions>;
+// The caller supplies the matrix products: see Control::orthogonalize.
+struct MuonOptions {
+  Scalar lr = 1e-3;
+  Scalar weight_decay = 0.1;
+  Scalar momentum = 0.95;
+  bool nesterov = true;
+  bool match_rms_adamw = false;  // scales lr by 0.2 sqrt(max(rows, columns)), and not by sqrt(max(1, rows / columns))
+  // The Newton-Schulz iteration. The library only passes these on to the caller.
+  double ns_a = 3.4445;
+  double ns_b = -4.7750;
+  double ns_c = 2.0315;
+  double eps = 1e-7;
+  std::int64_t ns_steps = 5;
+  std::int64_t ns_bits = 0;  // of the products' floats: 16, 32, or 0 for whichever is faster
+  // Without use_muon the group takes AdamW's step, with the same lr and weight_decay. Vectors need that.
+  bool use_muon = true;
+  Scalar adamw_beta1 = 0.9;
+  Scalar adamw_beta2 = 0.999;
+  Scalar adamw_eps = 1e-8;
+  bool maximize = false;
+};
+
+// Groups that share a DistanceEstimate must agree on beta3, d0, d_coef and growth_rate.
+struct ProdigyOptions {
+  Scalar lr = 1;  // 0 freezes the group
+  Scalar beta1 = 0.9;
+  Scalar beta2 = 0.999;
+  Scalar beta3 = 0;  // 0 stands for sqrt(beta2)
+  Scalar eps = 1e-8;
+  Scalar weight_decay = 0;
+  double d0 = 1e-6;
+  double d_coef = 1;
+  double growth_rate = kNoLimit;
+  std::int64_t slice_p = 1;
+  bool decouple = true;
+  bool use_bias_correction = false;
+  bool safeguard_warmup = false;
+  bool maximize = false;
+};
+
+// Schedule-free AdamW.
+struct ScheduleFreeOptions {
+  Scalar lr = 0.0025;
+  Scalar beta1 = 0.9;
+  Scalar beta2 = 0.999;
+  Scalar eps = 1e-8;
+  Scalar weight_decay = 0;
+  double warmup_steps = 0;
+  double r = 0;
+  double weight_lr_power = 2;
+  bool train_mode = false;  // a step needs it. Optimizer::train and Optimizer::eval set it
+  bool maximize = false;
+};
+
+struct CameOptions {
+  Scalar lr = 2e-4;  // Python's class has no default
+  Scalar eps1 = 1e-30;
+  Scalar eps2 = 1e-16;
+  Scalar clip_threshold = 1;
+  Scalar beta1 = 0.9;
+  Scalar beta2 = 0.999;
+  Scalar beta3 = 0.9999;
+  Scalar weight_decay = 0;
+  bool maximize = false;
+};
+
+using Options =
+    std::variant<AdamOptions, SgdOptions, RmspropOptions, AdagradOptions, LionOptions, AdemamixOptions, LambOptions,
+                 LarsOptions, AdafactorOptions, MuonOptions, ProdigyOptions, ScheduleFreeOptions, CameOptions>;
 
 // Throws InvalidArgument, naming the option. Values that live on a GPU cannot be checked.
 void validate(const Options& options);
@@ -142,6 +212,7 @@ std::string rule_name(const Options& options);
 std::vector<std::string> option_names(const std::string& rule);
 std::vector<std::string> moment_names(const std::string& rule);  // all that its state can have, under any options
 std::vector<Scalar> option_values(const Options& options);
+// `values` may leave out `cautious`, which comes last.
 Options make_options(const std::string& rule, const std::vector<Scalar>& values);
 
 }  // namespace leanstep

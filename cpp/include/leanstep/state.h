@@ -44,7 +44,16 @@ struct Shard {
 
 // One tensor of a parameter's state.
 struct StateSpec {
-  enum class Role : std::uint8_t { kStepCount, kMoment, kHeader, kRowMeans, kColumnMeans, kResidual };
+  enum class Role : std::uint8_t {
+    kStepCount,
+    kMoment,
+    kHeader,
+    kRowMeans,
+    kColumnMeans,
+    kResidual,
+    kSamples,  // a moment that is kept for every p-th weight only
+    kScalar,   // one float64 for the whole tensor
+  };
 
   std::string name;
   DType dtype = DType::kFloat32;
@@ -54,8 +63,8 @@ struct StateSpec {
   bool by_row = false;  // split along dimension 0 like the parameter; otherwise the same on every shard
   Role role = Role::kStepCount;
   // The rest describe the moment that the tensor belongs to, if any.
-  int moment = 0;                 // 0, 1 or 2. A rule's second moment is 1.
-  Format format = Format::kNone;  // kFloat32 for row and column means
+  int moment = 0;                 // 0 to 3. A rule's second moment is 1, and Prodigy's first weights are 3.
+  Format format = Format::kNone;  // kFloat32 for any plain values, whatever their dtype
   bool is_square = false;         // it is never negative
   // Allocate it in page-locked host memory, as cudaHostAlloc gives, and describe it as a tensor on the CPU.
   bool offloaded = false;

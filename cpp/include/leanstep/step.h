@@ -44,6 +44,38 @@ struct GradientSummary {
 // Sums `count` doubles in place over all shards, in order with the work on the step's stream.
 using Exchange = std::function<void(double* values, std::int64_t count)>;
 
+// A matrix for Muon's caller to orthogonalize.
+struct MuonMatrix {
+  Tensor values;  // float32, with the weight's shape. Dimension 0 has the rows, and the others together the columns
+  std::size_t position;  // of the parameter, in its Step or Optimizer
+  const MuonOptions* options;
+};
+
+// Replaces each matrix by the result of its Newton-Schulz iteration, in order with the work on the step's stream. A
+// step may call it several times. Matrices of one shape are neighbours, so that they can be batched. Of a sharded
+// weight it gets this rank's part, and has to fetch the rest. docs/cpp.md has an example.
+using Orthogonalize = std::function<void(const std::vector<MuonMatrix>& matrices)>;
+
+// Prodigy's estimate of the distance to the solution, for a whole optimizer, in device memory. It starts as zeros.
+struct DistanceEstimate {
+  // Step::survey adds to these two, and update_distance clears them. Those of several devices or ranks add up.
+  double new_numerator = 0;
+  double new_denominator = 0;
+  double previous_d = 0;  // what d was before its latest update, or 0 if that update had nothing to go on
+
+  // These have the meanings that prodigyopt gives them. A `d` of 0 stands for d0.
+  double d = 0;
+  double d_max = 0;
+  double d_numerator = 0;
+  double d_denom = 0;
+  double d_hat = 0;
+  double k = 0;  // the number of updates
+};
+
+// Takes the sums of all surveys into the estimate. Call it once a step, between the last survey and the first run.
+void update_distance(const ProdigyOptions& options, DistanceEstimate* estimate, Device device,
+                     const Execution& execution = {});
+
 struct Control {
   std::uint64_t seed = 0;  // keys the rounding noise
   Scalar grad_scale = 1;   // a loss scale: gradients are divided by it
@@ -57,10 +89,14 @@ struct Control {
   std::int64_t* skipped = nullptr;  // optional, in device memory: grows by the number of weights that were skipped
   Exchange exchange{};              // needed for sharded parameters
 
-  // Adafactor needs these two as well, if a Shard has `splits`. A matrix is a tensor's last two dimensions. They sum
-  // over the shards that hold pieces of the same matrix columns, or rows, as this one, and that may be this one alone.
+  // Adafactor and CAME need these two as well, if a Shard has `splits`. A matrix is a tensor's last two dimensions.
+  // They sum over the shards that hold pieces of the same matrix columns, or rows, as this one, and that may be this
+  // one alone.
   Exchange exchange_column_sums{};
   Exchange exchange_row_sums{};
+
+  Orthogonalize orthogonalize{};         // needed for Muon
+  DistanceEstimate* distance = nullptr;  // needed for Prodigy
 };
 
 // Scratch memory on the step's device, aligned to 16 bytes. Its contents matter only during a call's work.
@@ -85,8 +121,15 @@ class Step {
   // Reads the gradients and adds to *control.summary. Zero that first, and scan every Step before running any.
   void scan(const Control& control, const Workspace& workspace, const Execution& execution = {}) const;
 
+  // For Prodigy: adds to *control.distance. Survey every Step after the scans, and then call update_distance.
+  void survey(const Control& control, const Workspace& workspace, const Execution& execution = {}) const;
+
   // Updates the weights and the state.
   void run(const Control& control, const Workspace& workspace, const Execution& execution = {}) const;
+
+  // For schedule-free AdamW: moves the weights to the other mode than that of the options' `train_mode`. It reads no
+  // gradient. Go on with a new Step, whose options have that mode.
+  void switch_mode(const Workspace& workspace, const Execution& execution = {}) const;
 
  private:
   struct Plan;

@@ -25,6 +25,16 @@ using Join = typename Joined<List<>, Lists...>::Type;
 template <int kIndex, class... Items>
 using Nth = std::tuple_element_t<kIndex, std::tuple<Items...>>;
 
+// The list without its repeats.
+template <class Rest, class Kept = List<>>
+struct Distinct {
+  using Type = Kept;
+};
+template <class Next, class... Rest, class... Kept>
+struct Distinct<List<Next, Rest...>, List<Kept...>>
+    : Distinct<List<Rest...>,
+               std::conditional_t<(std::is_same_v<Next, Kept> || ...), List<Kept...>, List<Kept..., Next>>> {};
+
 template <class Item, class... Items>
 constexpr int index_of(List<Items...> /*list*/) {
   int index = 0;

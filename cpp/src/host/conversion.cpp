@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "host/layout.h"
+#include "host/plain_values.h"
 #include "host/stored_state.h"
 #include "host/views.h"
 #include "kernels/blocks.h"
@@ -55,7 +56,6 @@ struct Floats {
 // Writes a slice of a moment into `out`, which may have any strides.
 void decode(const StoredState& state, const std::string& name, Slice slice, const Tensor& out,
             const Execution& execution) {
-  const auto copy = [](float& to, float from) { to = from; };
   const std::string source = state.source_of(name);
   if (source != name) {
     decode(state, source, slice, out, execution);
@@ -67,14 +67,12 @@ void decode(const StoredState& state, const std::string& name, Slice slice, cons
       x = to_variance ? std::max(x - m * m, x * FLT_EPSILON) : std::min(m * m + x, FLT_MAX);
     });
   }
-  if (state.format_of(name) == Format::kFloat32) {
-    return for_each_pair<float, float>(out, sliced(state.tensors.at(name), slice), copy);
-  }
+  if (state.format_of(name) == Format::kFloat32) return copy_values(out, sliced(state.tensors.at(name), slice));
   const Quantized stored = sliced(state, name, slice);
   const Floats values(out.shape, stored.codes);
   if (is_ratio(stored.format)) decode(state, kRatioBase, slice, values.tensor, execution);
   dequantize(stored, values.tensor, is_ratio(stored.format) ? std::optional(values.tensor) : std::nullopt, execution);
-  for_each_pair<float, float>(out, values.tensor, copy);
+  copy_values(out, values.tensor);
 }
 
 void convert_slice(const StoredState& from, const StoredState& to, const std::string& name, Slice slice,
@@ -137,7 +135,7 @@ void convert_state(const StoredState& from, const StoredState& to, const Executi
     if (name == kResidual && from.has(name)) {
       (tensor.dtype == DType::kInt8 ? convert_residual<std::int8_t>
                                     : convert_residual<std::int16_t>)(tensor, from.tensors.at(name));
-    } else if ((tensor.dtype == DType::kFloat32 || to.has(name + kHeaderSuffix)) && !from.source_of(name).empty()) {
+    } else if ((is_floating(tensor.dtype) || to.has(name + kHeaderSuffix)) && !from.source_of(name).empty()) {
       convert_moment(from, to, name, execution);
     }
   }

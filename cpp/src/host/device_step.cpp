@@ -25,11 +25,28 @@ bool groups_share_a_weight(const std::vector<Member>& members) {
   return shared;
 }
 
+// The most values that the drafts of one pass take, unless one tensor has more. A CPU keeps that many in its cache, and
+// a GPU has enough for its launches and for batches of matrices.
+int64_t most_drafted(Device device) { return int64_t{1} << (device.type == Device::Type::kCpu ? 21 : 24); }
+
+// Puts the members with drafts first, from the largest down, and those of one shape together. If the caller's matrix
+// products run out of memory, they then most likely do so before any weight has changed.
+void sort_drafts(std::vector<Member>& members) {
+  const auto drafts = [](const Member& member) { return member.drafts(); };
+  if (std::none_of(members.begin(), members.end(), drafts)) return;
+  const auto end = std::stable_partition(members.begin(), members.end(), drafts);
+  std::stable_sort(members.begin(), end, [](const Member& a, const Member& b) {
+    const auto size = [](const PlannedParameter& p) { return std::pair(p.unsharded_elements, p.unsharded_shape[0]); };
+    return size(*a.parameter) > size(*b.parameter);
+  });
+}
+
 }  // namespace
 
 DeviceStep::DeviceStep(std::vector<Member> members, Device device) : device_(device) {
   const Hyperparameters* previous = nullptr;
   for (Member& member : members) {
+    if (member.group->needs.refusal != nullptr) refusal_ = member.group->needs.refusal;
     if (member.group->is_by_value) continue;
     if (std::exchange(previous, member.group) != member.group) groups_.push_back(member.group->readable_on(device));
     member.group = &groups_.back();
@@ -39,24 +56,38 @@ DeviceStep::DeviceStep(std::vector<Member> members, Device device) : device_(dev
   // because every rank has to make the same exchanges.
   const bool take_turns = groups_share_a_weight(members);
   const auto is_alone = [](const Member& each) { return each.parameter->is_staged() && !each.parameter->sharded; };
+  if (!take_turns) sort_drafts(members);
+  std::vector<int64_t> drafted;  // by each pass, counted over all shards
   for (const Member& member : members) {
-    const auto takes_it = [&](const std::vector<Member>& pass) {
-      const Hyperparameters& own = *pass.front().group;
-      if (is_alone(pass.front()) || (take_turns && &own != member.group)) return false;
-      return own.options.index() == member.group->options.index() && own.needs.phases == member.group->needs.phases;
+    const int64_t own_draft = member.drafts() ? member.parameter->unsharded_elements : 0;
+    const auto takes_it = [&](std::size_t pass) {
+      const Member& first = passes_[pass].front();
+      if (is_alone(first) || (take_turns && first.group != member.group)) return false;
+      if (own_draft != 0 && drafted[pass] + own_draft > most_drafted(device)) return false;
+      return first.group->options.index() == member.group->options.index() &&
+             first.group->needs.phases == member.group->needs.phases;
     };
-    const auto pass = is_alone(member) ? passes_.end() : std::find_if(passes_.begin(), passes_.end(), takes_it);
-    (pass == passes_.end() ? passes_.emplace_back() : *pass).push_back(member);
+    std::size_t pass = is_alone(member) ? passes_.size() : 0;
+    while (pass < passes_.size() && !takes_it(pass)) ++pass;
+    passes_.resize(std::max(passes_.size(), pass + 1));
+    drafted.resize(passes_.size());
+    passes_[pass].push_back(member);
+    drafted[pass] += own_draft;
   }
   for (const auto& pass : passes_)
     workspace_bytes_ = std::max(workspace_bytes_, Pass(pass, nullptr, device, {}).bytes());
 }
 
-Control DeviceStep::checked(Control control, const Workspace& workspace) const {
+void DeviceStep::require_workspace(const Workspace& workspace) const {
   const bool misaligned = reinterpret_cast<std::uintptr_t>(workspace.data) % 16 != 0;
   if (workspace.bytes < workspace_bytes_ || misaligned || workspace.data == nullptr) {
     throw InvalidArgument("the workspace needs " + std::to_string(workspace_bytes_) + " bytes, aligned to 16");
   }
+}
+
+Control DeviceStep::checked(Control control, const Workspace& workspace) const {
+  require_workspace(workspace);
+  if (refusal_ != nullptr) throw InvalidArgument(refusal_);
   if (!(control.max_grad_norm > 0)) throw InvalidArgument("max_grad_norm must be above 0");
   if ((control.max_grad_norm != kNoLimit || control.skip_step_on_nonfinite) && control.summary == nullptr) {
     throw InvalidArgument("max_grad_norm and skip_step_on_nonfinite need Control::summary, filled in by Step::scan");
@@ -66,11 +97,38 @@ Control DeviceStep::checked(Control control, const Workspace& workspace) const {
   return control;
 }
 
+void DeviceStep::require_helpers(const Control& control) const {
+  for (const auto& pass : passes_) {
+    const Needs& needs = pass.front().group->needs;
+    if (needs.has(Phase::kOrthogonalize) && !control.orthogonalize) {
+      throw InvalidArgument("Muon needs its matrix products: set Control::orthogonalize, or call set_orthogonalize");
+    }
+    if (needs.survey_stride != 0 && control.distance == nullptr)
+      throw InvalidArgument("Prodigy needs Control::distance");
+  }
+}
+
 void DeviceStep::scan(const Control& control, const Workspace& workspace, const Execution& execution) const {
   if (control.summary == nullptr) throw InvalidArgument("Step::scan needs Control::summary");
   if (passes_.empty()) return;
   const Control own = checked(control, workspace);
   for (const auto& pass : passes_) Pass(pass, workspace.data, device_, execution).scan(own);
+}
+
+void DeviceStep::survey(const Control& control, const Workspace& workspace, const Execution& execution) const {
+  if (passes_.empty()) return;
+  require_helpers(control);
+  const Control own = checked(control, workspace);
+  for (const auto& pass : passes_) Pass(pass, workspace.data, device_, execution).survey(own);
+}
+
+void DeviceStep::switch_mode(const Workspace& workspace, const Execution& execution) const {
+  for (const auto& pass : passes_) {
+    if (std::holds_alternative<ScheduleFreeOptions>(pass.front().group->options)) continue;
+    throw InvalidArgument("only schedule-free AdamW has a train mode and an eval mode");
+  }
+  if (!passes_.empty()) require_workspace(workspace);
+  for (const auto& pass : passes_) Pass(pass, workspace.data, device_, execution).switch_mode();
 }
 
 void DeviceStep::run(const Control& control, const Workspace& workspace, const Execution& execution) const {
@@ -87,6 +145,7 @@ void DeviceStep::run(const Control& control, const Workspace& workspace, const E
       }
     }
   }
+  require_helpers(control);
   const Control own = checked(control, workspace);
   for (const auto& pass : passes_) Pass(pass, workspace.data, device_, execution).run(own);
 }

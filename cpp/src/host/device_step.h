@@ -18,15 +18,21 @@ class DeviceStep {
 
   // These are those of Step.
   void scan(const Control& control, const Workspace& workspace, const Execution& execution) const;
+  void survey(const Control& control, const Workspace& workspace, const Execution& execution) const;
   void run(const Control& control, const Workspace& workspace, const Execution& execution) const;
+  void switch_mode(const Workspace& workspace, const Execution& execution) const;
 
  private:
+  void require_workspace(const Workspace& workspace) const;
+  // For what only some rules need.
+  void require_helpers(const Control& control) const;
   Control checked(Control control, const Workspace& workspace) const;
 
   Device device_;
   std::deque<Hyperparameters> groups_;  // with options that the device can read
   std::vector<std::vector<Member>> passes_;
   std::size_t workspace_bytes_ = 0;
+  const char* refusal_ = nullptr;
 };
 
 }  // namespace leanstep

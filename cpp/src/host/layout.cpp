@@ -113,8 +113,8 @@ bool lay_out_alike(const Needs& a, const Storage& a_storage, const Needs& b, con
     return x.name == y.name && x.quantized == y.quantized;
   };
   return alike(a.first, b.first) && alike(a.second, b.second) && alike(a.third, b.third) &&
-         a.factor_matrices == b.factor_matrices && a_storage.state_bits == b_storage.state_bits &&
-         a_storage.min_quantized_size == b_storage.min_quantized_size &&
+         a.factor_matrices == b.factor_matrices && a.survey_stride == b.survey_stride &&
+         a_storage.state_bits == b_storage.state_bits && a_storage.min_quantized_size == b_storage.min_quantized_size &&
          a_storage.master_bits == b_storage.master_bits && a_storage.offload_state == b_storage.offload_state;
 }
 
@@ -137,6 +137,13 @@ Layout::Layout(const Needs& needs, const Storage& storage, const Tensor& weight,
       std::max(unsharded_shape[dims - 1], unsharded_shape[dims - 2]) > std::numeric_limits<int32_t>::max()) {
     throw Unsupported("a factored second moment needs fewer than 2^31 rows and columns. Reshape the weight");
   }
+  if (needs.has(Phase::kOrthogonalize) && dims < 2) {
+    throw InvalidArgument("Muon orthogonalizes matrices, and the weight has the shape " + to_string(shape) +
+                          ". Put it in a group without use_muon");
+  }
+  const bool sampled = needs.survey_stride > 1;
+  if (sampled && shard) throw Unsupported("Prodigy's slice_p cannot sample a sharded weight. Use slice_p=1");
+  row_major_ = factored || sampled;
   // Shards split rows, so blocks that run across rows would differ with the number of ranks.
   const bool quantized = storage.state_bits != 32 && unsharded_shape.product() >= storage.min_quantized_size &&
                          (!shard || (has_wide_rows(shape) && !shard->keeps_fp32));
@@ -147,17 +154,17 @@ Layout::Layout(const Needs& needs, const Storage& storage, const Tensor& weight,
   const MomentNeed* const moments[] = {&needs.first, &needs.second, &needs.third};
   for (int i = 0; i < 3; ++i) {
     const MomentNeed& need = *moments[i];
-    if (need.name == nullptr) continue;
-    if (i == 1 && factored) {
-      const auto add = [&](const std::string& name, int dim, bool by_row, Role role) {
-        specs.push_back({name, DType::kFloat32, without(shape, dim), {}, 0, by_row, role, i, Format::kFloat32, true});
-      };
-      add(need.name + std::string("_row"), dims - 1, true, Role::kRowMeans);
-      add(need.name + std::string("_col"), dims - 2, dims > 2, Role::kColumnMeans);
-    } else {
+    if (need.name == nullptr || (i == 2 && sampled)) continue;
+    if (i > 0 && factored) {
+      add_factors(i, need.name, shape);
+    } else if (i < 2 || !needs.factor_matrices) {
       formats[i] = !quantized ? Format::kFloat32 : four_bits ? halved(need.quantized) : need.quantized;
       add_moment(i, need, shape);
     }
+  }
+  if (needs.survey_stride != 0) add_survey(needs, shape);
+  for (int i = 0; i < 2 && needs.scalars[i] != nullptr; ++i) {
+    specs.push_back({needs.scalars[i], DType::kFloat64, {}, {}, 0, false, Role::kScalar, i, Format::kFloat32, true});
   }
   if (dtype != DType::kFloat32 && storage.master_bits != 0) {
     residual_bits = storage.master_bits - 16;
@@ -188,8 +195,27 @@ void Layout::add_moment(int index, const MomentNeed& need, const Dims& shape) {
   add(need.name + std::string(kHeaderSuffix), DType::kInt32, header_shape(format, shape), root, Role::kHeader);
 }
 
+void Layout::add_factors(int index, const std::string& name, const Dims& shape) {
+  const int dims = shape.size();
+  const auto add = [&](const char* suffix, int dim, bool by_row, Role role) {
+    specs.push_back(
+        {name + suffix, DType::kFloat32, without(shape, dim), {}, 0, by_row, role, index, Format::kFloat32, true});
+  };
+  add("_row", dims - 1, true, Role::kRowMeans);
+  add("_col", dims - 2, dims > 2, Role::kColumnMeans);
+}
+
+void Layout::add_survey(const Needs& needs, const Dims& shape) {
+  if (needs.survey_stride == 1) {
+    return specs.push_back({kFirstWeights, dtype, shape, {}, 0, true, Role::kMoment, 3, Format::kFloat32});
+  }
+  const Dims samples{divide_up(shape.product(), needs.survey_stride)};
+  specs.push_back({needs.third.name, DType::kFloat32, samples, {}, 0, false, Role::kSamples, 2, Format::kFloat32});
+  specs.push_back({kFirstWeights, dtype, samples, {}, 0, false, Role::kSamples, 3, Format::kFloat32});
+}
+
 Dims Layout::strides_like(const Tensor& tensor, const Dims& shape) const {
-  return factored ? row_major_strides(shape) : packed_strides(tensor, shape);
+  return row_major_ ? row_major_strides(shape) : packed_strides(tensor, shape);
 }
 
 Dims Layout::require_state(const std::vector<Tensor>& state, const Tensor& weight) const {

@@ -13,6 +13,7 @@ namespace leanstep {
 // Names in the state that more than one rule, or the conversions, depend on.
 inline constexpr const char* kHeaderSuffix = "_header";
 inline constexpr const char* kResidual = "residual";
+inline constexpr const char* kFirstWeights = "p0";
 inline constexpr const char* kRatioBase = "exp_avg_sq";  // the moment that a ratio is relative to
 // RMSprop keeps either the variance or the mean square, and each follows from the other and the mean.
 inline constexpr const char* kVariance = "variance";
@@ -51,8 +52,13 @@ class Layout {
 
  private:
   void add_moment(int index, const MomentNeed& need, const Dims& shape);
+  void add_factors(int index, const std::string& name, const Dims& shape);
+  // Prodigy's p0, and its s if that has only samples.
+  void add_survey(const Needs& needs, const Dims& shape);
   // The strides of a tensor that follows the weight's order in memory, given another such.
   Dims strides_like(const Tensor& tensor, const Dims& shape) const;
+
+  bool row_major_ = false;  // the kernels have to know each element's index
 };
 
 }  // namespace leanstep

@@ -18,6 +18,12 @@ void for_each_field(Options& options, Visit&& visit) {
   });
 }
 
+Scalar scalar_of(const Scalar& field) { return field; }
+template <class Number>
+Scalar scalar_of(Number field) {
+  return static_cast<double>(field);
+}
+
 bool is_on_host(const Scalar& scalar) { return scalar.address == nullptr || scalar.device == Device::cpu(); }
 
 void check_range(const char* name, double x, Range range) {
@@ -34,7 +40,15 @@ void check_range(const char* name, double x, Range range) {
     case Range::kUpToOne: return demand(x >= 0 && x <= 1, "between 0 and 1");
     case Range::kNonPositive: return demand(x <= 0 && std::isfinite(x), "finite and at most 0");
     case Range::kLimit: return demand(x > 0, "above 0");
+    case Range::kFinite: return demand(std::isfinite(x), "finite");
+    case Range::kAddedFlag: return;
   }
+}
+
+template <class... Update>
+UpdateChoice among_all(UpdateChoice own, List<Update...> /*updates*/) {
+  constexpr int kPlaces[] = {kUpdateIndex<Update>...};
+  return {kPlaces[own.apply], kPlaces[own.probe], kPlaces[own.draft]};
 }
 
 }  // namespace
@@ -42,7 +56,7 @@ void check_range(const char* name, double x, Range range) {
 void validate(const Options& options) {
   Options copy = options;
   for_each_field(copy, [](const char* name, const auto& field, Range range) {
-    const Scalar scalar(field);
+    const Scalar scalar = scalar_of(field);
     if (is_on_host(scalar)) check_range(name, read(scalar), range);
   });
   with_rule(options, [](auto rule, const auto& own) { rule.needs(own); });  // rejects contradictions
@@ -89,25 +103,36 @@ std::vector<std::string> moment_names(const std::string& rule) {
 std::vector<Scalar> option_values(const Options& options) {
   Options copy = options;
   std::vector<Scalar> values;
-  for_each_field(copy, [&](const char* /*name*/, const auto& field, Range /*range*/) { values.emplace_back(field); });
+  for_each_field(copy,
+                 [&](const char* /*name*/, const auto& field, Range /*range*/) { values.push_back(scalar_of(field)); });
   return values;
 }
 
 Options make_options(const std::string& rule, const std::vector<Scalar>& values) {
   Options options = default_options(rule);
   std::size_t count = 0;
-  for_each_field(options, [&](const char* /*name*/, const auto& /*field*/, Range /*range*/) { ++count; });
-  if (values.size() != count) {
+  std::size_t least = 0;
+  for_each_field(options, [&](const char* /*name*/, const auto& /*field*/, Range range) {
+    ++count;
+    if (range != Range::kAddedFlag) least = count;
+  });
+  if (values.size() < least || values.size() > count) {
     throw InvalidArgument(rule + " has " + std::to_string(count) + " options, not " + std::to_string(values.size()));
   }
   auto next = values.begin();
   for_each_field(options, [&](const char* name, auto& field, Range /*range*/) {
+    using Field = std::decay_t<decltype(field)>;
+    if (next == values.end()) return;
     const Scalar& value = *next++;
-    if constexpr (std::is_same_v<decltype(field), Scalar&>) {
+    if constexpr (std::is_same_v<Field, Scalar>) {
       field = value;
     } else {
       if (value.address != nullptr) throw Unsupported(std::string(name) + " cannot be a tensor: pass a plain value");
-      field = static_cast<std::decay_t<decltype(field)>>(value.value);
+      if (std::is_same_v<Field, int64_t> &&
+          !(value.value == std::floor(value.value) && std::fabs(value.value) < 0x1p53)) {
+        throw InvalidArgument(std::string(name) + " must be a whole number below 2^53");
+      }
+      field = static_cast<Field>(value.value);
     }
   });
   return options;
@@ -118,14 +143,15 @@ Hyperparameters::Hyperparameters(const Options& own_options, const Storage& own_
   validate(options);
   validate(storage);
   for_each_field(options, [&](const char* /*name*/, const auto& field, Range /*range*/) {
-    is_by_value &= Scalar(field).address == nullptr;
+    is_by_value &= scalar_of(field).address == nullptr;
   });
   with_rule(options, [&](auto rule, const auto& own) {
     needs = rule.needs(own);
-    update = kUpdateIndex<typename decltype(rule)::Update>;
+    updates = among_all(needs.updates, typename decltype(rule)::Updates{});
   });
   if (storage.state_bits == 4 && !needs.four_bits) {
-    throw InvalidArgument("state_bits=4 is for Adam and AdamW without amsgrad, Lion and SGD. Use state_bits=8 here");
+    throw InvalidArgument(
+        "state_bits=4 is for Adam, AdamW, Lion and SGD, without amsgrad or cautious. Use state_bits=8 here");
   }
 }
 

@@ -16,7 +16,7 @@ struct Hyperparameters {
   Options options;
   Storage storage;
   Needs needs;
-  int update = 0;           // the number of the rule's update
+  UpdateChoice updates;     // as places among the updates of all rules
   bool is_by_value = true;  // no option is read from memory, so any device can read them as they are
 };
 

@@ -8,6 +8,7 @@
 #include "kernels/factors.h"
 #include "kernels/reduce.h"
 #include "kernels/split_rows.h"
+#include "kernels/survey.h"
 
 namespace leanstep {
 namespace {
@@ -21,17 +22,26 @@ struct PrepareWithOptions : PrepareArgs {
 
 KernelKey update_kernel(Kind kind, const Member& member) {
   const auto& formats = member.parameter->formats;
-  const bool without_first = kind == Kind::kMeasure && member.group->needs.probe_without_first;
+  const Needs& needs = member.group->needs;
+  const UpdateChoice& updates = member.group->updates;
   return {kind,
           member.parameter->is_half(),
-          member.group->update,
-          without_first ? Format::kNone : formats[0],
+          kind == Kind::kMeasure ? updates.probe
+          : kind == Kind::kDraft ? updates.draft
+                                 : updates.apply,
+          kind == Kind::kMeasure && needs.probe_without_first ? Format::kNone : formats[0],
           formats[1],
-          formats[2]};
+          needs.survey_stride != 0 ? Format::kNone : formats[2]};
 }
 
-void note_alignment(Operands& o) {
-  o.aligned = is_aligned(o, {o.weight, o.grad, o.residual, o.first.values, o.second.values, o.third.values});
+template <class Args>
+Extended<Args> extended(const Args& args, const Extended<Operands>& operands) {
+  return {args, operands.draft, {operands.matrices[0], operands.matrices[1]}};
+}
+
+void note_alignment(Operands& o, const PlannedParameter& parameter) {
+  o.aligned = is_aligned(o, {o.weight, o.grad, o.residual, o.first.values, o.second.values, o.third.values,
+                             parameter.first_weights.values});
 }
 
 }  // namespace
@@ -51,15 +61,15 @@ Pass::Pass(const std::vector<Member>& members, void* workspace, Device device, c
   column_sums_ = take<double>(0);
   for (Placed& member : members_) {
     if (!member.parameter->shares_columns) continue;
-    Matrices& m = member.operands.matrices;
-    m.column_sums = take<double>(m.count * m.columns);
+    Matrices& m = member.operands.matrices[0];
+    m.column_sums = member.operands.matrices[1].column_sums = take<double>(m.count * m.columns);
     shared_columns_ += divide_up(m.count * m.columns, 2) * 2;
   }
   row_sums_ = take<double>(0);
   for (Placed& member : members_) {
     member.split_rows.unsharded_columns = member.parameter->unsharded_columns;
     if (!member.parameter->shares_rows) continue;
-    const Matrices& m = member.operands.matrices;
+    const Matrices& m = member.operands.matrices[0];
     member.split_rows.sums = take<double>(m.count * m.rows);
     member.split_rows.totals = take<double>(m.count);
     shared_rows_ += (divide_up(m.count * m.rows, 2) + divide_up(m.count, 2)) * 2;
@@ -70,10 +80,13 @@ Pass::Pass(const std::vector<Member>& members, void* workspace, Device device, c
     auto& operands = member.operands;
     operands.record = member.record = take<Record>(1);
     member.partials = take<Sums>(operands.units());
-    if (parameter.tiled) operands.matrices.space = take<float>(FactorSpace(operands.matrices).size);
+    if (member.drafts()) operands.draft = take<float>(parameter.elements);
+    for (int i = 0; parameter.tiled && i < (member.drafts() ? 2 : 1); ++i) {
+      operands.matrices[i].space = take<float>(FactorSpace(operands.matrices[i]).size);
+    }
     if (parameter.weight_copy) operands.weight = take<char>(static_cast<int64_t>(parameter.bytes()));
     if (parameter.grad_copy) operands.grad = take<char>(static_cast<int64_t>(parameter.bytes()));
-    note_alignment(operands);
+    note_alignment(operands, parameter);
   }
 }
 
@@ -101,29 +114,64 @@ void Pass::copy(const Placed& member, CopyArgs args, const void* strided, const 
   launch({Kind::kCopy, member.parameter->is_half()}, {job}, device_, execution_);
 }
 
-void Pass::prepare(const Control& c, Phase phase) const {
+void Pass::pack(bool with_gradients) const {
+  for (const Placed& member : members_) {
+    const PlannedParameter& p = *member.parameter;
+    if (p.weight_copy) copy(member, *p.weight_copy, p.operands.weight, member.operands.weight, false);
+    if (p.grad_copy && with_gradients) copy(member, *p.grad_copy, p.operands.grad, member.operands.grad, false);
+  }
+}
+
+void Pass::unpack() const {
+  for (const Placed& member : members_) {
+    const PlannedParameter& p = *member.parameter;
+    if (p.weight_copy) copy(member, *p.weight_copy, p.operands.weight, member.operands.weight, true);
+  }
+}
+
+void Pass::prepare(const Control& c, Phase phase, bool counts) const {
   launch_each([&](const Placed& member) {
     const PlannedParameter& p = *member.parameter;
     const Sums* const sums = phase == Phase::kPrepareFromNorms ? member.sums : nullptr;
-    PrepareWithOptions args{{c.grad_scale, c.found_inf, c.max_grad_norm, c.summary, c.skipped, c.seed, p.key, p.step,
-                             member.health, member.record, sums, p.elements, p.unsharded_start, p.unsharded_elements,
-                             c.skip_step_on_nonfinite, phase == Phase::kPrepareProbe},
+    PrepareWithOptions args{{c.grad_scale,
+                             c.found_inf,
+                             c.max_grad_norm,
+                             c.summary,
+                             c.skipped,
+                             c.seed,
+                             p.key,
+                             p.step,
+                             member.health,
+                             member.record,
+                             sums,
+                             p.elements,
+                             p.unsharded_start,
+                             p.unsharded_elements,
+                             p.shape.size() == 0 ? 1 : p.unsharded_shape[0],
+                             {p.scalars[0], p.scalars[1]},
+                             c.distance,
+                             c.skip_step_on_nonfinite,
+                             member.group->needs.frozen_at_zero_lr,
+                             phase == Phase::kPrepareProbe,
+                             counts},
                             {}};
     std::visit([&](const auto& own) { std::memcpy(args.options, &own, sizeof(own)); }, member.group->options);
     return std::tuple(KernelKey{Kind::kPrepare, false, static_cast<int>(member.group->options.index())}, 1, args);
   });
 }
 
-void Pass::update_factors(const Control& control) const {
+void Pass::update_factors(const Control& control, bool of_draft) const {
   const auto launch_factors = [&](Kind kind, auto units) {
     launch_each([&](const Placed& member) {
-      const Matrices& m = member.operands.matrices;
+      const Matrices& m = member.operands.matrices[of_draft ? 1 : 0];
+      const Gradient squared =
+          of_draft ? Gradient{member.operands, member.operands.draft, DType::kFloat32} : Gradient{member.operands};
       const bool for_split_rows = kind == Kind::kFactorTotals || kind == Kind::kFactorRows;
       const bool takes_part =
           for_split_rows ? member.parameter->shares_rows : member.parameter->tiled || kind == Kind::kFactorMeans;
-      const KernelKey key{kind, kind == Kind::kFactorTiles && member.parameter->is_half()};
+      const KernelKey key{kind, kind == Kind::kFactorTiles && squared.dtype != DType::kFloat32};
       return std::tuple(key, takes_part ? units(m, FactorSpace(m)) : 0,
-                        FactorArgs{member.operands, member.record, m, member.split_rows});
+                        FactorArgs{squared, member.record, m, member.split_rows, of_draft});
     });
   };
   const auto tiles = [](const Matrices& m, const FactorSpace& space) {
@@ -149,22 +197,28 @@ void Pass::update_factors(const Control& control) const {
   launch_factors(Kind::kFactorColumns, spans);
 }
 
-void Pass::add_up_partials() const {
-  launch_each([](const Placed& member) {
-    const TotalArgs args{member.partials, member.operands.units(), member.sums};
+template <class Count>
+void Pass::add_up_partials(Count count) const {
+  launch_each([&](const Placed& member) {
+    const TotalArgs args{member.partials, count(member), member.sums};
     return std::tuple(Subtotals::kKey, Subtotals::are_needed(args) ? Subtotals::spans(args).count : 0, args);
   });
-  launch_each([](const Placed& member) {
-    return std::tuple(Total<false>::kKey, 1, TotalArgs{member.partials, member.operands.units(), member.sums});
+  launch_each([&](const Placed& member) {
+    return std::tuple(Total<false>::kKey, 1, TotalArgs{member.partials, count(member), member.sums});
   });
+}
+
+void Pass::add_members_to(Sums* total) const {
+  const TotalArgs all{members_.front().sums, static_cast<int64_t>(members_.size()), total};
+  launch(Total<true>::kKey, {{&all, 1}}, device_, execution_);
 }
 
 void Pass::measure_norms(const Exchange& exchange) const {
   launch_each([](const Placed& member) {
-    const WithMatrices<MeasureArgs> args{{member.operands, member.partials}, member.operands.matrices};
+    const auto args = extended(MeasureArgs{member.operands, member.partials}, member.operands);
     return std::tuple(update_kernel(Kind::kMeasure, member), args.units(), args);
   });
-  add_up_partials();
+  add_up_partials([](const Placed& member) { return member.operands.units(); });
   if (exchange) exchange(reinterpret_cast<double*>(members_.front().sums), 2 * static_cast<int64_t>(members_.size()));
 }
 
@@ -175,7 +229,7 @@ void Pass::scan(const Control& control) {
       copy(member, *parameter.grad_copy, parameter.operands.grad, member.operands.grad, false);
     } else if (parameter.grad_copy) {
       member.operands.grad = parameter.operands.grad;
-      note_alignment(member.operands);
+      note_alignment(member.operands, parameter);
     }
   }
   launch_each([&](const Placed& member) {
@@ -184,39 +238,78 @@ void Pass::scan(const Control& control) {
     const ScanArgs args{member.operands, member.partials, member.parameter->step, health, control.found_inf};
     return std::tuple(KernelKey{Kind::kScan, member.parameter->is_half()}, args.units(), args);
   });
-  add_up_partials();
+  add_up_partials([](const Placed& member) { return member.operands.units(); });
   static_assert(sizeof(GradientSummary) == sizeof(Sums));
-  const TotalArgs all{members_.front().sums, static_cast<int64_t>(members_.size()),
-                      reinterpret_cast<Sums*>(control.summary)};
-  launch(Total<true>::kKey, {{&all, 1}}, device_, execution_);
+  add_members_to(reinterpret_cast<Sums*>(control.summary));
+}
+
+void Pass::survey(const Control& control) const {
+  if (members_.front().group->needs.survey_stride == 0) return;
+  const auto describe = [](const Placed& member) {
+    const PlannedParameter& p = *member.parameter;
+    const SurveyArgs args{
+        {member.operands, member.partials}, p.first_weights.values, member.group->needs.survey_stride, p.elements};
+    if (args.stride == 1) return std::tuple(KernelKey{Kind::kSurvey, p.is_half(), 0, p.formats[2]}, args.units(), args);
+    return std::tuple(SurveySamples::kKey, divide_up(SurveySamples::samples(args), SurveySamples::kSamples), args);
+  };
+  pack(true);
+  prepare(control, Phase::kPrepareProbe, false);
+  launch_each(describe);
+  add_up_partials([&](const Placed& member) { return std::get<1>(describe(member)); });
+  static_assert(offsetof(DistanceEstimate, new_denominator) == offsetof(Sums, second));
+  add_members_to(reinterpret_cast<Sums*>(control.distance));
+}
+
+void Pass::orthogonalize(const Orthogonalize& callback) const {
+  std::vector<MuonMatrix> matrices;
+  for (const Placed& member : members_) {
+    const PlannedParameter& p = *member.parameter;
+    if (p.unsharded_elements == 0) continue;
+    matrices.push_back({{member.operands.draft, DType::kFloat32, p.shape, device_, p.order},
+                        member.position,
+                        &std::get<MuonOptions>(member.group->options)});
+  }
+  if (!matrices.empty()) callback(matrices);
 }
 
 void Pass::run(const Control& control) const {
-  for (const Placed& member : members_) {
-    const PlannedParameter& p = *member.parameter;
-    if (p.weight_copy) copy(member, *p.weight_copy, p.operands.weight, member.operands.weight, false);
-    if (p.grad_copy) copy(member, *p.grad_copy, p.operands.grad, member.operands.grad, false);
-  }
+  pack(true);
   for (const Phase phase : members_.front().group->needs.phases) {
     switch (phase) {
       case Phase::kNone: break;
       case Phase::kPrepare:
       case Phase::kPrepareProbe:
       case Phase::kPrepareFromNorms: prepare(control, phase); break;
-      case Phase::kFactors: update_factors(control); break;
+      case Phase::kFactors:
+      case Phase::kDraftFactors: update_factors(control, phase == Phase::kDraftFactors); break;
       case Phase::kNorms: measure_norms(control.exchange); break;
+      case Phase::kOrthogonalize: orthogonalize(control.orthogonalize); break;
+      case Phase::kDraft:
+        launch_each([](const Placed& member) {
+          return std::tuple(update_kernel(Kind::kDraft, member), member.drafts() ? member.operands.units() : 0,
+                            member.operands);
+        });
+        break;
       case Phase::kApply:
         launch_each([&](const Placed& member) {
-          const WithMatrices<ApplyArgs> args{{member.operands, member.parameter->step, member.health, control.skipped},
-                                             member.operands.matrices};
+          const auto args = extended(ApplyArgs{member.operands, member.parameter->step, member.health, control.skipped},
+                                     member.operands);
           return std::tuple(update_kernel(Kind::kApply, member), args.units(), args);
         });
     }
   }
-  for (const Placed& member : members_) {
+  unpack();
+}
+
+void Pass::switch_mode() const {
+  pack(false);
+  launch_each([](const Placed& member) {
     const PlannedParameter& p = *member.parameter;
-    if (p.weight_copy) copy(member, *p.weight_copy, p.operands.weight, member.operands.weight, true);
-  }
+    SwitchModeArgs args{member.operands, std::get<ScheduleFreeOptions>(member.group->options)};
+    args.grad = args.weight;  // loaded beside the weights, and then unused
+    return std::tuple(KernelKey{Kind::kSwitchMode, p.is_half(), 0, p.formats[0]}, args.units(), args);
+  });
+  unpack();
 }
 
 }  // namespace leanstep

@@ -13,6 +13,12 @@ struct Member {
   const PlannedParameter* parameter;
   const Hyperparameters* group;
   Health* health;  // may be null
+  std::size_t position;
+
+  // Whether it takes room in the workspace for a draft.
+  bool drafts() const {
+    return group->needs.has(Phase::kOrthogonalize) || (group->needs.has(Phase::kDraftFactors) && parameter->factored);
+  }
 };
 
 class Pass {
@@ -24,12 +30,14 @@ class Pass {
 
   // The scalars in `control` are ones that the device can read.
   void scan(const Control& control);
+  void survey(const Control& control) const;
   void run(const Control& control) const;
+  void switch_mode() const;
 
  private:
   // A member, with its places in the workspace.
   struct Placed : Member {
-    WithMatrices<Operands> operands;
+    Extended<Operands> operands;
     Record* record;
     Sums* partials;
     Sums* sums;
@@ -43,10 +51,16 @@ class Pass {
   template <class Describe>
   void launch_each(Describe describe) const;
   void copy(const Placed& member, CopyArgs args, const void* strided, const void* packed, bool unpack) const;
-  void prepare(const Control& control, Phase phase) const;
-  void update_factors(const Control& control) const;
+  void pack(bool with_gradients) const;
+  void unpack() const;
+  void prepare(const Control& control, Phase phase, bool counts = true) const;
+  void update_factors(const Control& control, bool of_draft) const;
   void measure_norms(const Exchange& exchange) const;
-  void add_up_partials() const;
+  void orthogonalize(const Orthogonalize& callback) const;
+  // Each member's partial sums, of which it has `count(member)`.
+  template <class Count>
+  void add_up_partials(Count count) const;
+  void add_members_to(Sums* total) const;
 
   std::vector<Placed> members_;
   Device device_;

@@ -106,7 +106,9 @@ void PlannedParameter::plan(const Parameter& parameter, Device device) {
       (grad.dtype == DType::kFloat32 || grad.dtype == DType::kBFloat16 || grad.dtype == DType::kFloat16);
   require_within_reach(grad, "the gradient", castable ? grad.dtype : weight.dtype, weight.shape, device,
                        "Give it the weight's dtype, shape and device");
-  const Dims order = layout.require_state(parameter.state, weight);
+  order = layout.require_state(parameter.state, weight);
+  shape = weight.shape;
+  unsharded_shape = layout.unsharded_shape;
 
   static_cast<Tiling&>(operands) =
       tiling_of(layout.rows, has_nibbles(layout.formats[0]) ? spare_nibbles(weight.shape) : 0);
@@ -118,7 +120,8 @@ void PlannedParameter::plan(const Parameter& parameter, Device device) {
   elements = weight.shape.product();
   unsharded_elements = layout.unsharded_shape.product();
   if (parameter.shard) unsharded_start = elements_before(*parameter.shard, weight.shape, layout.unsharded_shape);
-  if (layout.factored && unsharded_elements != 0) find_matrices(layout, weight.shape, parameter.shard);
+  factored = layout.factored && unsharded_elements != 0;
+  if (factored) find_matrices(parameter.shard);
   if (!lies_as(weight, order) || weight.dtype != layout.dtype) {
     if (may_overlap(weight)) {
       throw InvalidArgument("elements of the weight share memory (its strides are " + to_string(weight.strides) +
@@ -133,14 +136,14 @@ void PlannedParameter::plan(const Parameter& parameter, Device device) {
   for (const StateSpec& spec : layout.specs) roles_.emplace_back(spec.role, spec.moment);
 }
 
-void PlannedParameter::find_matrices(const Layout& layout, const Dims& shape, const std::optional<Shard>& shard) {
+void PlannedParameter::find_matrices(const std::optional<Shard>& shard) {
   const int dims = shape.size();
-  Matrices& m = operands.matrices;
+  Matrices& m = operands.matrices[0];
   m.count = Dims(shape.begin(), static_cast<std::size_t>(dims - 2)).product();
   m.rows = static_cast<int32_t>(shape[dims - 2]);
   m.columns = static_cast<int32_t>(shape[dims - 1]);
-  m.unsharded_rows = layout.unsharded_shape[dims - 2];
-  unsharded_columns = layout.unsharded_shape[dims - 1];
+  m.unsharded_rows = unsharded_shape[dims - 2];
+  unsharded_columns = unsharded_shape[dims - 1];
   if (shard) {
     const auto is_split = [&](int dim) {
       const auto matches = [dim](const Shard::Split& split) { return split.dim == dim; };
@@ -150,6 +153,7 @@ void PlannedParameter::find_matrices(const Layout& layout, const Dims& shape, co
     shares_rows = is_split(dims - 1);
     has_splits = !shard->splits.empty();
   }
+  operands.matrices[1] = m;
   tiled = dims == 2 || shares_columns || shares_rows || int64_t{m.rows} * m.columns > kBlockSize;
 }
 
@@ -158,17 +162,19 @@ void PlannedParameter::take_addresses(const Parameter& parameter) {
   key = parameter.key;
   operands.weight = parameter.weight.data;
   operands.grad = parameter.grad.data;
-  MomentBuffers* const moments[] = {&operands.first, &operands.second, &operands.third};
+  MomentBuffers* const moments[] = {&operands.first, &operands.second, &operands.third, &first_weights};
   for (std::size_t i = 0; i < roles_.size(); ++i) {
     void* const data = parameter.state[i].data;
     const auto [role, moment] = roles_[i];
     switch (role) {
       case Role::kStepCount: step = static_cast<int64_t*>(data); break;
-      case Role::kMoment: moments[moment]->values = data; break;
+      case Role::kMoment:
+      case Role::kSamples: moments[moment]->values = data; break;
       case Role::kHeader: moments[moment]->header = static_cast<int32_t*>(data); break;
-      case Role::kRowMeans: operands.matrices.row_means = static_cast<float*>(data); break;
-      case Role::kColumnMeans: operands.matrices.column_means = static_cast<float*>(data); break;
+      case Role::kRowMeans: operands.matrices[moment - 1].row_means = static_cast<float*>(data); break;
+      case Role::kColumnMeans: operands.matrices[moment - 1].column_means = static_cast<float*>(data); break;
       case Role::kResidual: operands.residual = data; break;
+      case Role::kScalar: scalars[moment] = static_cast<double*>(data); break;
     }
   }
 }

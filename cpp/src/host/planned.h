@@ -32,15 +32,21 @@ class PlannedParameter {
   std::size_t bytes() const { return static_cast<std::size_t>(elements) * size_of(operands.dtype); }
 
   std::string name;
-  WithMatrices<Operands> operands{};  // without its pointers into the workspace
+  Extended<Operands> operands{};  // without its pointers into the workspace
+  MomentBuffers first_weights{};
+  std::array<double*, 2> scalars{};
   std::array<Format, 3> formats{};
   int64_t* step = nullptr;
   uint64_t key = 0;
+  Dims shape;
+  Dims order;  // the strides with which the kernels see the weight
+  Dims unsharded_shape;
   int64_t elements = 0;
   int64_t unsharded_start = 0;  // where this shard's rounding noise starts
   int64_t unsharded_elements = 0;
   int64_t unsharded_columns = 0;  // if factored
   bool sharded = false;
+  bool factored = false;
   bool tiled = false;           // factored, with matrices large enough to be summed in tiles
   bool shares_columns = false;  // a sharded matrix, whose column sums are exchanged
   bool shares_rows = false;     // likewise for its row sums
@@ -53,7 +59,7 @@ class PlannedParameter {
 
  private:
   void plan(const Parameter& parameter, Device device);
-  void find_matrices(const Layout& layout, const Dims& shape, const std::optional<Shard>& shard);
+  void find_matrices(const std::optional<Shard>& shard);
   void take_addresses(const Parameter& parameter);
 
   Needs needs_;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "host/device_step.h"
+#include "host/dispatch.h"
 
 namespace leanstep {
 
@@ -24,7 +25,7 @@ Step::Step(const Options& options, const Storage& storage, const std::vector<Par
                             ": only some parameters are sharded. Use one Step for those and one for the rest");
     }
     const PlannedParameter& planned = plan->parameters.emplace_back(plan->group, parameter, plan->device);
-    plan->members.push_back({&planned, &plan->group, parameter.health});
+    plan->members.push_back({&planned, &plan->group, parameter.health, plan->members.size()});
   }
   plan->workspace_bytes = DeviceStep(plan->members, plan->device).workspace_bytes();
   plan_ = std::move(plan);
@@ -41,8 +42,25 @@ void Step::scan(const Control& control, const Workspace& workspace, const Execut
   DeviceStep(plan_->members, plan_->device).scan(control, workspace, execution);
 }
 
+void Step::survey(const Control& control, const Workspace& workspace, const Execution& execution) const {
+  DeviceStep(plan_->members, plan_->device).survey(control, workspace, execution);
+}
+
+void Step::switch_mode(const Workspace& workspace, const Execution& execution) const {
+  DeviceStep(plan_->members, plan_->device).switch_mode(workspace, execution);
+}
+
 void Step::run(const Control& control, const Workspace& workspace, const Execution& execution) const {
   DeviceStep(plan_->members, plan_->device).run(control, workspace, execution);
+}
+
+void update_distance(const ProdigyOptions& options, DistanceEstimate* estimate, Device device,
+                     const Execution& execution) {
+  if (estimate == nullptr) throw InvalidArgument("update_distance needs an estimate");
+  require_device(device);
+  const UpdateDistanceArgs args{std::get<ProdigyOptions>(Hyperparameters(options, {}).readable_on(device).options),
+                                estimate};
+  launch({KernelKey::Kind::kUpdateDistance}, {{&args, 1}}, device, execution);
 }
 
 }  // namespace leanstep

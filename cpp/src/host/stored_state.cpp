@@ -1,12 +1,13 @@
 #include "host/stored_state.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <type_traits>
 #include <utility>
 
 #include "host/layout.h"
-#include "host/views.h"
+#include "host/plain_values.h"
 #include "kernels/blocks.h"
 #include "maps/grids.h"
 
@@ -15,12 +16,17 @@ namespace {
 
 constexpr const char* kMisfit = "It does not fit the parameter";
 
-void check_values(const Tensor& values, const std::string& name, bool is_square) {
+// A value counts as infinite if it would be so as a float32, unless it stays a float64.
+void check_values(const Tensor& values, const std::string& name, bool is_square, bool stays_double) {
+  const double largest = stays_double ? DBL_MAX : FLT_MAX;
   bool finite = true;
   bool negative = false;
-  for_each_pair<float, float>(values, values, [&](float& x, float /*the same*/) {
-    finite &= std::isfinite(x);
-    negative |= x < 0;
+  with_value_type(values.dtype, [&](auto* type) {
+    using Value = std::remove_pointer_t<decltype(type)>;
+    for_each_pair<Value, Value>(values, values, [&](Value& /*the same*/, Value x) {
+      finite &= std::abs(static_cast<double>(x)) <= largest;
+      negative |= static_cast<double>(x) < 0;
+    });
   });
   if (!finite) throw InvalidArgument(name + " has non-finite values (NaN or infinity)");
   if (is_square && negative) throw InvalidArgument(name + " has negative values, which it cannot have");
@@ -82,10 +88,11 @@ void check_grids(const StoredState& state, const std::string& name) {
   }
 }
 
-void check_moment(const StoredState& state, const std::string& name, const Dims& shape, bool is_square) {
+void check_moment(const StoredState& state, const std::string& name, const Dims& shape, bool is_square,
+                  bool stays_double = false) {
   const Format format = state.require_readable(name, shape);
   const Tensor& values = state.tensors.at(name);
-  if (format == Format::kFloat32) return check_values(values, name, is_square);
+  if (format == Format::kFloat32) return check_values(values, name, is_square, stays_double);
   if (leanstep::is_square(format) != is_square) {
     throw InvalidArgument(name + " cannot have the format " + name_of(format));
   }
@@ -108,7 +115,7 @@ Format StoredState::format_of(const std::string& moment) const {
   if (!has(moment)) return Format::kNone;
   const DType dtype = tensors.at(moment).dtype;
   if (has(header)) return blaming(moment, [&] { return leanstep::format_of(dtype, tensors.at(header).shape); });
-  if (dtype != DType::kFloat32) throw InvalidArgument(moment + " is " + name_of(dtype) + ", and has no " + header);
+  if (!is_floating(dtype)) throw InvalidArgument(moment + " is " + name_of(dtype) + ", and has no " + header);
   return Format::kFloat32;
 }
 
@@ -116,7 +123,7 @@ Format StoredState::require_readable(const std::string& moment, const Dims& own_
   const Format format = format_of(moment);
   const Tensor& values = tensors.at(moment);
   if (format == Format::kFloat32) {
-    require(values, moment, DType::kFloat32, own_shape, Device::cpu(), kMisfit);
+    require(values, moment, values.dtype, own_shape, Device::cpu(), kMisfit);
     return format;
   }
   const std::string header = moment + kHeaderSuffix;
@@ -148,7 +155,8 @@ std::vector<std::string> check_state(const StoredState& state, const std::vector
       missing.push_back(spec.name);
       continue;
     }
-    check_moment(state, source, spec.role == StateSpec::Role::kMoment ? state.shape : spec.shape, spec.is_square);
+    check_moment(state, source, spec.role == StateSpec::Role::kMoment ? state.shape : spec.shape, spec.is_square,
+                 spec.dtype == DType::kFloat64);
     if (source != spec.name && state.has(kMean)) check_moment(state, kMean, state.shape, false);
   }
   if (state.has(kResidual)) {

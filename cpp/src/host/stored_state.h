@@ -16,7 +16,8 @@ struct StoredState {
   std::map<std::string, Tensor> tensors;
 
   bool has(const std::string& name) const { return tensors.count(name) != 0; }
-  // kNone for a moment that is not there. Throws if its codes and header are in no format.
+  // kFloat32 for plain values of any dtype, and kNone for a moment that is not there. Throws if its codes and header
+  // are in no format.
   Format format_of(const std::string& moment) const;
   // The same for a moment that is there. Throws unless its tensors can be read as values of `own_shape`.
   Format require_readable(const std::string& moment, const Dims& own_shape) const;

@@ -32,7 +32,7 @@ class BlockStep {
     // One sum bounds the squares of the new weights, and the other the gradients. A huge one shows in a second moment's
     // root, or in a first moment that no factor has scaled, and a codec may know their peaks anyway. Beside a second
     // moment, a NaN always reaches the weight.
-    constexpr bool kFirstShowsGrad = decltype(in_.first)::kHasPeak && !Update::template kFactored<Formats>;
+    constexpr bool kFirstShowsGrad = decltype(in_.first)::kHasPeak && Update::template kFactored<Formats> == 0;
     Floats weights = 0.0F;
     Floats grads = 0.0F;
     in_.update_unguarded(

@@ -41,11 +41,12 @@ struct Matrices {
   double* column_sums;  // null unless they are exchanged between shards
 };
 
-// For a kernel that may need a factored second moment. The host fills in the whole of it, and a kernel that needs none
-// takes only the base.
-template <class Args>
-struct WithMatrices : Args {
-  Matrices matrices;
+// For a kernel that needs a draft, or kFactored factored moments. The host fills in the longest form, and each kernel
+// takes as much of its start as it reads.
+template <class Args, int kFactored = 2>
+struct Extended : Args {
+  float* draft;
+  Matrices matrices[kFactored > 0 ? kFactored : 1];  // of the second moment, and of the third
 };
 
 // A tensor's weights, gradients and state all lie without gaps, in the same order.
@@ -72,6 +73,21 @@ struct MeasureArgs : Operands {
   Sums* partials;  // one for each unit
 };
 
+struct SurveyArgs : MeasureArgs {
+  void* first_weights;
+  int64_t stride;
+  int64_t elements;
+};
+
+struct UpdateDistanceArgs {
+  ProdigyOptions options;
+  DistanceEstimate* estimate;
+};
+
+struct SwitchModeArgs : Operands {
+  ScheduleFreeOptions options;
+};
+
 struct ScanArgs : Gradient {
   Sums* partials;
   const int64_t* step;
@@ -90,6 +106,7 @@ struct FactorArgs : Gradient {
   const Record* record;
   Matrices matrices;
   SplitRows split_rows;
+  bool of_draft;  // `grad` is the draft, and the matrices are those of the third moment
 };
 
 struct TotalArgs {
@@ -114,8 +131,13 @@ struct PrepareArgs {
   int64_t elements;
   int64_t unsharded_start;
   int64_t unsharded_elements;
+  int64_t unsharded_rows;
+  double* scalars[2];
+  const DistanceEstimate* distance;
   bool skip_step_on_nonfinite;
+  bool frozen_at_zero_lr;
   bool probing;
+  bool counts;  // false for a survey, as the step is prepared again after it
 };
 
 struct ConvertArgs : Tiling {
@@ -158,6 +180,11 @@ struct KernelKey {
     kDequantize,
     kFactorTotals,
     kFactorRows,
+    kDraft,
+    kSurvey,
+    kSurveySamples,
+    kUpdateDistance,
+    kSwitchMode,
   };
 
   Kind kind;

@@ -86,6 +86,22 @@ class Blocks {
   int odd_counts_;  // the bits of a count that rule out vector loads
 };
 
+// Calls visit(team, block). On a GPU that makes three copies of its code: for whole, short and unaligned blocks.
+template <class Team, class Visit>
+LEANSTEP_INLINE void with_block_specialized(const Team& team, const Block& block, Visit visit) {
+  if constexpr (Team::kSpecializesBlocks) {
+    if (__builtin_expect(block.is_whole(), 1)) return visit(team, block.known_whole());
+    if (block.aligned) {
+      mark<Detour::kShortBlock>();
+      return visit(team.for_short_block(), block.with_alignment(true));
+    }
+    mark<Detour::kRare>();
+    visit(team, block.with_alignment(false));
+  } else {
+    visit(team, block);
+  }
+}
+
 // Cuts a long sum into spans, which teams add up side by side. There are few enough for one team to add their results.
 struct Spans {
   static constexpr int64_t kMost = 256;

@@ -9,7 +9,8 @@ namespace leanstep {
 
 // The Args of a kernel that takes elements through an update.
 template <class Update, class Formats, class Args>
-using ArgsFor = std::conditional_t<Update::template kFactored<Formats>, WithMatrices<Args>, Args>;
+using ArgsFor = std::conditional_t<(Update::template kFactored<Formats> > 0 || Update::kReadsDraft),
+                                   Extended<Args, Update::template kFactored<Formats>>, Args>;
 
 // An update with the coefficients of one tensor, in the units that its kernel works in.
 template <class Update, class Formats>
@@ -85,11 +86,13 @@ template <class Team, class Update, class Formats, class Weights>
 struct Elements {
   using Floats = typename Team::Floats;
   static constexpr bool kRescales = Updater<Update, Formats>::kRescales;
+  static constexpr int kFactored = Update::template kFactored<Formats>;
 
   Codec<Team, Formats::kFirst> first;
   Codec<Team, Formats::kSecond> second;
   Codec<Team, Formats::kThird> third;
-  std::conditional_t<Update::template kFactored<Formats>, Factors<Team>, NoFactors<Team>> factors;
+  Factors<Team, kFactored> factors;
+  Codec<Team, Update::kReadsDraft ? Format::kFloat32 : Format::kNone> draft;
   typename Weights::template Input<Team> input;
 
   template <class Args>
@@ -98,12 +101,13 @@ struct Elements {
         second(team, tensor.second, block),
         third(team, tensor.third, block),
         factors(team),
+        draft(team, draft_of(tensor), block),
         input(team, tensor, block, [&]() LEANSTEP_LAMBDA {
           // A warp waits for these as soon as it asks for them, so it asks last.
           first.load_header();
           second.load_header();
           third.load_header();
-          factors.load(team, tensor, block);
+          if constexpr (kFactored > 0) factors.load(team, tensor, block);
         }) {}
 
   // kPlain is cheaper, and gives the same bits if the second moment's grid is straight and (where it rescales) l2 is 0.
@@ -112,9 +116,12 @@ struct Elements {
     first.prefetch(slot);
     second.prefetch(slot);
     third.prefetch(slot);
+    draft.prefetch(slot);
     const auto stored = input[slot];
-    Element<Floats> e{stored.weight,      stored.grad * updater.grad_gain,       factors[slot],
-                      first.decode(slot), second.template decode<!kPlain>(slot), third.decode(slot)};
+    Element<Floats> e{stored.weight,       stored.grad * updater.grad_gain,
+                      first.decode(slot),  second.template decode<!kPlain>(slot),
+                      third.decode(slot),  factors.second(slot),
+                      factors.third(slot), draft.decode(slot).value};
     if constexpr (Update::kCouples && !(kPlain && kRescales)) e.grad = mul_add(e.weight, updater.c.l2, e.grad);
     if constexpr (Formats::kHasRatio) e.first.value = first.moment_of(e.first.value, e.second.root);
     if constexpr (kRescales) {
@@ -138,6 +145,12 @@ struct Elements {
   }
 
  private:
+  template <class Args>
+  static LEANSTEP_INLINE MomentBuffers draft_of([[maybe_unused]] const Args& tensor) {
+    if constexpr (Update::kReadsDraft) return {tensor.draft, nullptr};
+    return {};
+  }
+
   template <bool kPlain, class Advanced, class Rooted, class Finished>
   LEANSTEP_INLINE void update(Team& team, const Block& block, const Updater<Update, Formats>& updater,
                               Advanced advanced, Rooted rooted, Finished finished) const {

@@ -1,11 +1,12 @@
-// Adafactor's second moment: running means of the squared gradient over the rows and columns of each matrix.
+// A factored moment: running means of squares over the rows and columns of each matrix. Those of the second moment are
+// the gradient's, and those of CAME's third moment are the draft's.
 //
 // Large matrices are summed in tiles, whose partial sums are then added in a fixed order. Batches of small matrices
 // (convolution kernels) are summed directly, as partial sums would take more memory than the parameter.
 #pragma once
 
 #include "kernels/weights.h"
-#include "rules/adafactor.h"
+#include "rules/came.h"
 
 namespace leanstep {
 
@@ -31,26 +32,28 @@ struct FactorSpace {
         size(row_partials + m.count * m.rows * column_tiles) {}
 };
 
-// Turns gradients into their share of the means. A non-finite one adds nothing.
+// Turns gradients, or the draft, into their share of the means. A non-finite value adds nothing.
 class Squarer {
  public:
-  LEANSTEP_INLINE explicit Squarer(const Record& record)
-      : c_(read_as<AdafactorUpdate::Coefficients>(record.coefficients)), gain_(record.grad_gain) {}
+  LEANSTEP_INLINE explicit Squarer(const FactorArgs& tensor) : gain_(tensor.of_draft ? 1 : tensor.record->grad_gain) {
+    const auto c = read_as<CameUpdate::Coefficients>(tensor.record->coefficients);  // which start with Adafactor's
+    factoring_ = tensor.of_draft ? c.third : c.second();
+  }
 
   template <class Floats>
-  LEANSTEP_INLINE Floats operator()(Floats stored_grad) const {
-    const Floats grad = stored_grad * gain_;
-    return select(is_finite(grad), AdafactorUpdate::square(c_, clamp(grad, AdafactorUpdate::kLargestGradient)),
-                  Floats(0.0F));
+  LEANSTEP_INLINE Floats operator()(Floats stored) const {
+    const Floats x = stored * gain_;
+    return select(is_finite(x), factoring_.square(clamp(x, AdafactorUpdate::kLargestGradient)), Floats(0.0F));
   }
 
   // The sum is zero only if every gradient was skipped, and then the mean waits.
   LEANSTEP_INLINE void advance(float& mean, double sum, int64_t count) const {
-    if (sum > 0) mean = mean * c_.square.keep + narrow(sum / static_cast<double>(count)) * c_.square.gain;
+    const Average average = factoring_.average;
+    if (sum > 0) mean = mean * average.keep + narrow(sum / static_cast<double>(count)) * average.gain;
   }
 
  private:
-  AdafactorUpdate::Coefficients c_;
+  Factoring factoring_{};
   float gain_;
 };
 
@@ -66,7 +69,7 @@ struct FactorTiles {
   template <class Team>
   static LEANSTEP_INLINE void run(Team& team, const Args& tensor, int64_t unit) {
     if (tensor.record->skip) return;
-    const Squarer square(*tensor.record);
+    const Squarer square(tensor);
     const Matrices m = tensor.matrices;
     const FactorSpace space(m);
     const int64_t column_tile = unit % space.column_tiles;
@@ -114,14 +117,14 @@ struct FactorMeans {
   static LEANSTEP_INLINE double add_squares(const Args& tensor, const Squarer& square, int64_t start, int count,
                                             int64_t stride) {
     double sum = 0;
-    for (int i = 0; i < count; ++i) sum += square(read_gradient(tensor, start + i * stride));
+    for (int i = 0; i < count; ++i) sum += square(read_value(tensor.grad, tensor.dtype, start + i * stride));
     return sum;
   }
 
   template <class Team>
   static LEANSTEP_INLINE void run(Team& team, const Args& tensor, int64_t unit) {
     if (tensor.record->skip) return;
-    const Squarer square(*tensor.record);
+    const Squarer square(tensor);
     const Matrices m = tensor.matrices;
     const FactorSpace space(m);
     const int64_t rows = m.count * m.rows;
@@ -177,7 +180,7 @@ struct FactorColumnSums {
   template <class Team>
   static LEANSTEP_INLINE void run(Team& team, const Args& tensor, int64_t unit) {
     if (tensor.record->skip) return;
-    const Squarer square(*tensor.record);
+    const Squarer square(tensor);
     const Matrices m = tensor.matrices;
     const ColumnSpan span(m, FactorSpace(m), unit);
     double sum = 0;
@@ -221,33 +224,42 @@ struct FactorColumns {
   }
 };
 
-// 1 / sqrt(v) for the elements of one block.
-template <class Team>
+// 1 / sqrt(v) for the elements of one block, for each of the kCount factored moments v in Extended::matrices.
+template <class Team, int kCount>
 class Factors {
  public:
-  LEANSTEP_INLINE explicit Factors(Team& team) : values_(team) {}
+  LEANSTEP_INLINE explicit Factors(Team& team) : second_(team), third_(team) {}
 
   template <class Args>
   LEANSTEP_INLINE void load(Team& team, const Args& tensor, const Block& block) {
-    const Matrices m = tensor.matrices;
+    const Matrices m = tensor.matrices[0];  // the other moment has the same sizes
     const int64_t row = block.start / m.columns;
     const int64_t column = block.start - row * m.columns;
     const int64_t matrix = m.count == 1 ? 0 : row / m.rows;
+    const auto for_each_moment = [&](auto fill) LEANSTEP_LAMBDA {
+      fill(second_, m);
+      if constexpr (kCount > 1) fill(third_, tensor.matrices[1]);
+    };
     if (m.space && column + block.count <= m.columns) {
       const Block part{0, matrix * m.columns + column, block.count, block.aligned && m.columns % 8 == 0};
-      const typename Team::template Reader<float> columns(team, m.space, part);
-      const float of_row = inverse_root(m.row_means[row]);
-      team.for_each_slot(
-          block, [&](int slot) LEANSTEP_LAMBDA { values_.set(slot, min(columns[slot] * of_row, kLargestFloat)); });
+      for_each_moment([&](Array& values, const Matrices& own) LEANSTEP_LAMBDA {
+        const typename Team::template Reader<float> columns(team, own.space, part);
+        const float of_row = inverse_root(own.row_means[row]);
+        team.for_each_slot(
+            block, [&](int slot) LEANSTEP_LAMBDA { values.set(slot, min(columns[slot] * of_row, kLargestFloat)); });
+      });
     } else {
       mark<Detour::kRare>();
-      values_.gather(
-          team, block,
-          Lookup{m, row, matrix, static_cast<uint32_t>(row - matrix * m.rows), static_cast<uint32_t>(column)});
+      for_each_moment([&](Array& values, const Matrices& own) LEANSTEP_LAMBDA {
+        values.gather(
+            team, block,
+            Lookup{own, row, matrix, static_cast<uint32_t>(row - matrix * m.rows), static_cast<uint32_t>(column)});
+      });
     }
   }
 
-  LEANSTEP_INLINE typename Team::Floats operator[](int slot) const { return values_[slot]; }
+  LEANSTEP_INLINE typename Team::Floats second(int slot) const { return second_[slot]; }
+  LEANSTEP_INLINE typename Team::Floats third(int slot) const { return third_[slot]; }
 
  private:
   // For a block that spans several rows of a matrix. Positions are those of the block's first element.
@@ -275,14 +287,14 @@ class Factors {
     }
   };
 
-  typename Team::Array values_;
-};
+  using Array = typename Team::Array;
+  struct Zeros {
+    LEANSTEP_INLINE explicit Zeros(Team& /*team*/) {}
+    LEANSTEP_INLINE typename Team::Floats operator[](int /*slot*/) const { return 0.0F; }
+  };
 
-template <class Team>
-struct NoFactors {
-  LEANSTEP_INLINE explicit NoFactors(Team& /*team*/) {}
-  static LEANSTEP_INLINE void load(const Team& /*team*/, const Operands& /*tensor*/, const Block& /*block*/) {}
-  LEANSTEP_INLINE typename Team::Floats operator[](int /*slot*/) const { return 0.0F; }
+  std::conditional_t<(kCount > 0), Array, Zeros> second_;
+  std::conditional_t<(kCount > 1), Array, Zeros> third_;
 };
 
 }  // namespace leanstep

@@ -6,37 +6,43 @@
 
 #include "kernels/apply.h"
 #include "kernels/convert.h"
+#include "kernels/draft.h"
 #include "kernels/factors.h"
 #include "kernels/prepare.h"
 #include "kernels/reduce.h"
 #include "kernels/split_rows.h"
+#include "kernels/survey.h"
+#include "kernels/switch_mode.h"
 
 namespace leanstep {
 
 template <template <class, class, class> class Kernel, class Update, class... Variant>
 List<Kernel<Update, Variant, Float32Weights>..., Kernel<Update, Variant, HalfWeights>...> kernels_of(List<Variant...>);
 
-// An update's kernels are listed with the first rule that uses it.
-template <class Rule, class Update = typename Rule::Update>
-using RuleKernels =
-    Join<List<Prepare<Rule>>, std::conditional_t<kUpdateIndex<Update> == kRuleIndex<Rule>,
-                                                 Join<decltype(kernels_of<Apply, Update>(typename Update::Variants{})),
-                                                      decltype(kernels_of<Measure, Update>(typename Update::Probes{}))>,
-                                                 List<>>>;
+template <class... Update>
+Join<decltype(kernels_of<Apply, Update>(typename Update::Variants{}))...,
+     decltype(kernels_of<Measure, Update>(typename Update::Probes{}))...,
+     decltype(kernels_of<Draft, Update>(typename Update::Drafts{}))...>
+    update_kernels(List<Update...>);
 
 template <class... Rule>
-Join<RuleKernels<Rule>...> rule_kernels(List<Rule...>);
+List<Prepare<Rule>...> rule_kernels(List<Rule...>);
+
+// For a kernel that reads one signed moment.
+template <template <Format, class> class Kernel>
+using SignedKernels = List<Kernel<Format::kFloat32, Float32Weights>, Kernel<Format::kSigned8, Float32Weights>,
+                           Kernel<Format::kFloat32, HalfWeights>, Kernel<Format::kSigned8, HalfWeights>>;
 
 template <std::size_t... kIndex>
 List<Convert<kQuantizedFormats[kIndex], true>..., Convert<kQuantizedFormats[kIndex], false>...> conversions(
     std::index_sequence<kIndex...>);
 
 using Kernels = Join<
-    decltype(rule_kernels(Rules{})),
+    decltype(update_kernels(Updates{})), decltype(rule_kernels(Rules{})),
     List<Scan<Float32Weights>, Scan<HalfWeights>, Subtotals, Total<false>, Total<true>, FactorTiles<Float32Weights>,
          FactorTiles<HalfWeights>, FactorMeans, FactorColumnSums, FactorColumns, Copy<uint32_t>, Copy<std::uint16_t>>,
     decltype(conversions(std::make_index_sequence<std::extent_v<decltype(kQuantizedFormats)>>{})),
-    List<FactorTotals, FactorRows>>;
+    List<FactorTotals, FactorRows, SurveySamples, UpdateDistance>, SignedKernels<Survey>, SignedKernels<SwitchMode>>;
 
 // Returns Entry<Kernel>::get() for the kernel with this key, or null. A back end can split its build into kParts
 // translation units, each of which instantiates and finds only its own share.

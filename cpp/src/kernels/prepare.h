@@ -30,16 +30,18 @@ struct Prepare {
     typename Rule::Options options;
   };
 
+  // Returns the number of this step.
   template <class Team>
-  static LEANSTEP_INLINE void begin_step(Team& team, const Args& args) {
+  static LEANSTEP_INLINE int64_t begin_step(Team& team, const Args& args) {
+    const int64_t step = *args.step < 0 ? 1 : min(*args.step, int64_t{1} << 62) + 1;
     Record record{};
-    record.skip = step_is_skipped(args) ? 1 : 0;
-    if (record.skip) {
-      if (args.health != nullptr) ++args.health->skipped_steps;
-      if (args.skipped != nullptr) team.atomic_add(args.skipped, args.elements);
-    } else {
-      const int64_t step = *args.step < 0 ? 1 : min(*args.step, int64_t{1} << 62) + 1;
-      *args.step = step;
+    record.skip = 1;
+    if (step_is_skipped(args)) {
+      if (args.counts && args.health != nullptr) ++args.health->skipped_steps;
+      if (args.counts && args.skipped != nullptr) team.atomic_add(args.skipped, args.elements);
+    } else if (!args.frozen_at_zero_lr || read(args.options.lr) != 0) {
+      record.skip = 0;
+      if (args.counts) *args.step = step;
       record.grad_gain = args.options.maximize ? -gradient_gain(args) : gradient_gain(args);
       const auto dither = [&](Dither::Stream stream) LEANSTEP_LAMBDA {
         return Dither::draw(args.seed, args.key, stream, step).from(args.unsharded_start);
@@ -50,18 +52,20 @@ struct Prepare {
       record.weight = dither(Dither::Stream::kWeight);
     }
     *args.record = record;
+    return step;
   }
 
   template <class Team>
   static LEANSTEP_INLINE void run(Team& team, const Args& args, int64_t /*unit*/) {
     if (team.rank() != 0) return;
-    if (args.sums == nullptr) begin_step(team, args);
+    const bool measured = args.sums != nullptr;
+    const int64_t step = measured ? *args.step : begin_step(team, args);
     if (args.record->skip) return;
-    Norms norms{};
-    if (args.sums != nullptr) {
-      norms = {::sqrt(args.sums->first), ::sqrt(args.sums->second), static_cast<double>(args.unsharded_elements)};
-    }
-    const Progress progress{static_cast<double>(*args.step), args.probing, args.sums != nullptr, norms};
+    const Norms norms{measured ? ::sqrt(args.sums->first) : 0, measured ? ::sqrt(args.sums->second) : 0,
+                      static_cast<double>(args.unsharded_elements)};
+    const Progress progress{
+        static_cast<double>(step),          args.probing, measured, norms, static_cast<double>(args.unsharded_rows),
+        {args.scalars[0], args.scalars[1]}, args.distance};
     const auto coefficients = Rule::prepare(args.options, progress);
     static_assert(sizeof(coefficients) <= sizeof(Record::coefficients));
     memcpy(args.record->coefficients, &coefficients, sizeof(coefficients));

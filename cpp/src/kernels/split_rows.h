@@ -1,4 +1,4 @@
-// Two more kernels for Adafactor's factors, which run only where shards split the rows of a matrix between them.
+// Two more kernels for factored moments, which run only where shards split the rows of a matrix between them.
 //
 // Such a shard has a part of each row's sum, and only some of the column means that make up the grand mean. Both are
 // added up over the shards in one exchange, which comes between these two kernels.
@@ -32,7 +32,7 @@ struct FactorRows {
   template <class Team>
   static LEANSTEP_INLINE void run(Team& team, const Args& tensor, int64_t unit) {
     if (tensor.record->skip) return;
-    const Squarer square(*tensor.record);
+    const Squarer square(tensor);
     const Matrices m = tensor.matrices;
     const int64_t end = min((unit + 1) * kEntries, m.count * m.rows);
     for (int64_t row = unit * kEntries + team.rank(); row < end; row += Team::kSize) {

@@ -16,6 +16,13 @@ struct WeightAndGrad {
   Floats weight, grad;
 };
 
+// In place of a team's WeightNoise, this rounds the weights to nearest.
+struct NoWeightNoise {
+  template <class Team>
+  LEANSTEP_INLINE NoWeightNoise(const Team& /*team*/, Dither /*dither*/) {}
+  static LEANSTEP_INLINE ToNearest next(int /*slot*/) { return {}; }
+};
+
 struct Float32Weights {
   static constexpr bool kHalf = false;
   static constexpr int kRun = 4;  // neighbouring values that a CUDA lane holds: 16 bytes of them
@@ -66,7 +73,7 @@ struct Float32Weights {
   };
 
   // `dither` counts from the block's first element.
-  template <class Team>
+  template <class Team, class Noise = void>
   static LEANSTEP_INLINE void store(Team team, const Operands& tensor, const Block& block, typename Team::Array weights,
                                     Dither /*dither*/) {
     team.store(static_cast<float*>(tensor.weight), block, weights);
@@ -170,11 +177,11 @@ struct HalfWeights {
     bool has_residual_;
   };
 
-  template <class Team>
+  template <class Team, class Noise = typename Team::WeightNoise>
   static LEANSTEP_INLINE void store(Team team, const Operands& tensor, const Block& block, typename Team::Array weights,
                                     Dither dither) {
     typename Team::template Writer<std::int16_t> codes(team, static_cast<std::int16_t*>(tensor.weight), block);
-    typename Team::WeightNoise noise(team, dither);
+    Noise noise(team, dither);
     with_map(tensor.dtype, [&](auto map) LEANSTEP_LAMBDA {
       with_residual_type(tensor, [&](auto* residuals) LEANSTEP_LAMBDA {
         using Residual = std::remove_pointer_t<decltype(residuals)>;
@@ -227,10 +234,42 @@ struct HalfWeights {
   }
 };
 
-LEANSTEP_INLINE float read_gradient(const Gradient& tensor, int64_t index) {
-  if (tensor.dtype == DType::kFloat32) return static_cast<const float*>(tensor.grad)[index];
-  const int32_t code = static_cast<const std::int16_t*>(tensor.grad)[index];
-  return tensor.dtype == DType::kFloat16 ? Float16Map::decode(code) : BFloat16Map::from_wide(code * (1 << 16));
+// For a kernel that has no use for the weights. It reads only the gradients, and the weights count as zero.
+template <class Weights>
+struct GradientsOf {
+  template <class Team>
+  class Input {
+   public:
+    template <class Callback>
+    LEANSTEP_INLINE Input(Team& team, const Operands& tensor, const Block& block, Callback on_the_way)
+        : grads_(team, tensor, block) {
+      on_the_way();
+    }
+
+    LEANSTEP_INLINE WeightAndGrad<typename Team::Floats> operator[](int slot) const { return {0.0F, grads_[slot]}; }
+
+   private:
+    typename Weights::template Gradients<Team> grads_;
+  };
+};
+
+// The rest is for kernels that go value by value.
+
+LEANSTEP_INLINE float read_value(const void* values, DType dtype, int64_t index) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(values)[index];
+  const int32_t code = static_cast<const std::int16_t*>(values)[index];
+  return dtype == DType::kFloat16 ? Float16Map::decode(code) : BFloat16Map::from_wide(code * (1 << 16));
+}
+
+// With its residual.
+LEANSTEP_INLINE float read_weight(const Operands& tensor, int64_t index) {
+  const float plain = read_value(tensor.weight, tensor.dtype, index);
+  if (tensor.residual_bits == 0) return plain;
+  const int32_t code = static_cast<const std::int16_t*>(tensor.weight)[index];
+  const int32_t residual = tensor.residual_bits == 8 ? static_cast<const std::int8_t*>(tensor.residual)[index] * 256
+                                                     : static_cast<const std::int16_t*>(tensor.residual)[index];
+  return tensor.dtype == DType::kFloat16 ? with_residual<Float16Map, 16>(plain, code, residual)
+                                         : with_residual<BFloat16Map, 16>(plain, code, residual);
 }
 
 }  // namespace leanstep

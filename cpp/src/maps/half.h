@@ -74,4 +74,13 @@ LEANSTEP_INLINE Ints dithered(Ints wide, Ints noise) {
   return wide;
 }
 
+// In place of noise: dropping the bits then rounds to nearest, and a tie to even.
+struct ToNearest {};
+template <int kBits, class Ints>
+LEANSTEP_INLINE Ints dithered(Ints wide, ToNearest /*noise*/) {
+  constexpr int kDropped = 16 - kBits;
+  if constexpr (kDropped > 0) return wide + (((wide >> kDropped) & 1) + ((1 << (kDropped - 1)) - 1));
+  return wide;
+}
+
 }  // namespace leanstep

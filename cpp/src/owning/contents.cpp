@@ -1,8 +1,17 @@
 #include "owning/contents.h"
 
+#include <tuple>
+
 #include "host/options.h"
 
 namespace leanstep::owning {
+
+const ProdigyOptions* Contents::prodigy() const {
+  for (const GroupRecord& group : groups) {
+    if (const auto* found = std::get_if<ProdigyOptions>(&group.options)) return found;
+  }
+  return nullptr;
+}
 
 std::string label_of(const Trainable& parameter, std::size_t position) {
   return "parameter " + (parameter.name.empty() ? std::to_string(position) : "'" + parameter.name + "'");
@@ -26,6 +35,22 @@ void check_options(const Options& options, Device device) {
   if (adafactor != nullptr && adafactor->relative_step &&
       (adafactor->lr.address != nullptr || adafactor->lr.value != 0)) {
     throw InvalidArgument("Adafactor's relative schedule would ignore lr. Clear relative_step, or leave lr at 0");
+  }
+}
+
+void check_shared_options(const std::vector<GroupRecord>& groups) {
+  const auto shared = [](const ProdigyOptions& o) {
+    const Scalar& beta = may_be_nonzero(o.beta3) ? o.beta3 : o.beta2;
+    return std::tuple(may_be_nonzero(o.beta3), beta.value, beta.address, o.d0, o.d_coef, o.growth_rate);
+  };
+  const ProdigyOptions* first = nullptr;
+  for (const GroupRecord& group : groups) {
+    const auto* own = std::get_if<ProdigyOptions>(&group.options);
+    if (first == nullptr) first = own;
+    if (own == nullptr || shared(*own) == shared(*first)) continue;
+    throw InvalidArgument(
+        "Prodigy's groups share one estimate, so give them the same d0, d_coef, growth_rate and "
+        "beta3, which by default follows beta2");
   }
 }
 

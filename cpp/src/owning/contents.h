@@ -21,6 +21,10 @@ struct Contents {
   std::vector<GroupRecord> groups;
   std::vector<Trainable> parameters;
   std::vector<State> states;  // by position
+  Buffer distance;            // a DistanceEstimate, on the parameters' device
+
+  // The options of the first group that uses Prodigy, or null.
+  const ProdigyOptions* prodigy() const;
 };
 
 // "parameter 3" or "parameter 'head.weight'".
@@ -29,5 +33,7 @@ std::string label_of(const Trainable& parameter, std::size_t position);
 void check_settings(const Settings& settings);
 // Beyond validate(): that each option takes effect, and can be read from `device`.
 void check_options(const Options& options, Device device);
+// Throws unless the groups that use Prodigy agree on the options of their one estimate.
+void check_shared_options(const std::vector<GroupRecord>& groups);
 
 }  // namespace leanstep::owning

@@ -69,7 +69,18 @@ struct Optimizer::Impl : owning::Contents {
   // New states on the CPU, with their positions.
   using Changes = std::vector<std::pair<std::size_t, State>>;
 
-  explicit Impl(Device own) : device(own), stepper(own) {}
+  explicit Impl(Device own) : device(own), stepper(own) {
+    const DistanceEstimate zeros;
+    distance = owning::Buffer(sizeof(zeros), device);
+    owning::copy_bytes(distance.data(), &zeros, sizeof(zeros), device, {});
+  }
+
+  void set_mode(bool train_mode, const Execution& execution) {
+    stepper.switch_mode(*this, train_mode, execution);
+    for (GroupRecord& group : groups) {
+      if (auto* options = std::get_if<ScheduleFreeOptions>(&group.options)) options->train_mode = train_mode;
+    }
+  }
 
   GroupRecord& group_at(std::size_t index) {
     check_index(index, groups.size(), "group");
@@ -150,6 +161,7 @@ struct Optimizer::Impl : owning::Contents {
     Changes changes;
     for (State& state : loaded.states) changes.emplace_back(changes.size(), std::move(state));
     install(std::move(changes), execution);
+    owning::copy_bytes(distance.data(), loaded.distance.data(), distance.bytes(), device, execution);
     groups = std::move(loaded.groups);
     settings = loaded.settings;
   }
@@ -175,6 +187,13 @@ Optimizer::~Optimizer() = default;
 void Optimizer::step(const Execution& execution, const LossScale& loss_scale) {
   impl_->stepper.step(*impl_, execution, loss_scale);
 }
+
+void Optimizer::set_orthogonalize(Orthogonalize orthogonalize) {
+  impl_->stepper.orthogonalize = std::move(orthogonalize);
+}
+
+void Optimizer::train(const Execution& execution) { impl_->set_mode(true, execution); }
+void Optimizer::eval(const Execution& execution) { impl_->set_mode(false, execution); }
 
 void Optimizer::set_grad(std::size_t position, const std::optional<Tensor>& grad) {
   check_index(position, parameter_count(), "parameter");
@@ -226,6 +245,10 @@ void Optimizer::set_options(std::size_t group, const Options& options, const Exe
     throw InvalidArgument("group " + std::to_string(group) + " has the rule " + rule_name(own.options) +
                           ", and cannot change to " + rule_name(options) + ". Build a new Optimizer");
   }
+  const auto* schedule_free = std::get_if<ScheduleFreeOptions>(&options);
+  if (schedule_free != nullptr && schedule_free->train_mode != std::get<ScheduleFreeOptions>(own.options).train_mode) {
+    throw InvalidArgument("set_options cannot change train_mode, as the weights have to move. Call train or eval");
+  }
   owning::check_options(options, impl_->device);
   impl_->change_group(own, options, own.storage, execution);
 }
@@ -248,6 +271,10 @@ std::vector<Health> Optimizer::health(const Execution& execution) const { return
 std::int64_t Optimizer::step_count(std::size_t position, const Execution& execution) const {
   check_index(position, parameter_count(), "parameter");
   return impl_->states[position].step_count(execution);
+}
+
+DistanceEstimate Optimizer::distance(const Execution& execution) const {
+  return owning::fetch<DistanceEstimate>(impl_->distance.data(), impl_->device, execution);
 }
 
 void Optimizer::save(const std::string& path, const Execution& execution) const {

@@ -21,8 +21,11 @@ void fill_as(const Tensor& tensor, double value) {
 void fill(const Tensor& tensor, double value) {
   switch (tensor.dtype) {
     case DType::kFloat32: return fill_as<float>(tensor, value);
+    case DType::kFloat64: return fill_as<double>(tensor, value);
     case DType::kInt8: return fill_as<std::int8_t>(tensor, value);
     case DType::kUInt8: return fill_as<std::uint8_t>(tensor, value);
+    case DType::kBFloat16:  // these two start at zero
+    case DType::kFloat16:
     case DType::kInt16: return fill_as<std::int16_t>(tensor, value);
     case DType::kInt32: return fill_as<std::int32_t>(tensor, value);
     case DType::kInt64: return fill_as<std::int64_t>(tensor, value);

@@ -1,6 +1,7 @@
 #include "owning/state_file.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ios>
 #include <utility>
 
@@ -12,6 +13,10 @@ namespace {
 
 constexpr std::int64_t kMostTensors = 16;  // for one parameter
 constexpr std::int64_t kMostOptions = 64;
+// These follow the groups, if any group uses Prodigy.
+constexpr double DistanceEstimate::* kDistanceFields[] = {&DistanceEstimate::d,           &DistanceEstimate::d_max,
+                                                          &DistanceEstimate::d_numerator, &DistanceEstimate::d_denom,
+                                                          &DistanceEstimate::d_hat,       &DistanceEstimate::k};
 
 void write_state(Writer& out, const State& state, const Execution& execution) {
   out.count(state.specs().size());
@@ -62,8 +67,7 @@ void expect_count(Reader& in, std::size_t wanted, const char* what) {
 
 DType read_dtype(Reader& in) {
   const std::string name = in.text();
-  for (const DType dtype :
-       {DType::kFloat32, DType::kInt8, DType::kUInt8, DType::kInt16, DType::kInt32, DType::kInt64}) {
+  for (auto dtype = DType::kFloat32; dtype != DType::kOther; dtype = static_cast<DType>(static_cast<int>(dtype) + 1)) {
     if (name == name_of(dtype)) return dtype;
   }
   throw CheckpointError("no state tensor has the dtype " + quote(name));
@@ -136,9 +140,23 @@ State read_parameter(Reader& in, const Trainable& live, const Options& saved, co
   return std::move(state).converted(specs, live.weight.shape, execution);
 }
 
+// The result is on the CPU.
+Buffer read_distance(Reader& in, bool is_in_file) {
+  DistanceEstimate estimate;
+  for (const auto field : kDistanceFields) {
+    estimate.*field = is_in_file ? in.real() : 0;
+    if (!std::isfinite(estimate.*field) || estimate.d < 0 || estimate.k < 0) {
+      throw CheckpointError("Prodigy's estimate is negative or not finite");
+    }
+  }
+  Buffer buffer(sizeof(estimate), Device::cpu());
+  copy_bytes(buffer.data(), &estimate, sizeof(estimate), Device::cpu(), {});
+  return buffer;
+}
+
 // `place` follows the reading, for messages.
 Contents read_body(Reader& in, const Contents& live, std::string& place, const Execution& execution) {
-  Contents loaded{{}, live.groups, live.parameters, {}};
+  Contents loaded{{}, live.groups, live.parameters, {}, {}};
   loaded.settings.max_grad_norm = in.real();
   loaded.settings.nonfinite = static_cast<NonFinite>(in.integer_up_to(2, "the non-finite policy"));
   loaded.settings.nonfinite_patience = in.integer();
@@ -159,6 +177,7 @@ Contents read_body(Reader& in, const Contents& live, std::string& place, const E
     }
   }
   place.clear();
+  loaded.distance = read_distance(in, live.prodigy() != nullptr);
   in.finish();
   return loaded;
 }
@@ -173,6 +192,9 @@ void write_state_file(std::ostream& out, const Contents& contents, const Executi
     body.integer(static_cast<std::int64_t>(contents.settings.seed));
     body.count(contents.groups.size());
     for (const GroupRecord& group : contents.groups) write_group(body, group, contents, execution);
+    if (contents.prodigy() == nullptr) return;
+    const auto estimate = fetch<DistanceEstimate>(contents.distance.data(), contents.distance.device(), execution);
+    for (const auto field : kDistanceFields) body.real(estimate.*field);
   });
 }
 

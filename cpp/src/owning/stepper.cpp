@@ -25,7 +25,7 @@ Member Stepper::member(const Contents& contents, const Hyperparameters& group, s
     parameter.name = label_of(own, position);
     planned = PlannedParameter(group, parameter, device_);
   }
-  return {&*planned, &group, monitor_.health_of(position)};
+  return {&*planned, &group, monitor_.health_of(position), position};
 }
 
 void Stepper::admit_last_group(const Contents& contents, const Execution& execution) {
@@ -49,6 +49,7 @@ void Stepper::reserve(std::size_t bytes) {
 
 void Stepper::step(const Contents& contents, const Execution& execution, const LossScale& loss_scale) {
   check_loss_scale(loss_scale, device_);
+  check_shared_options(contents.groups);
   std::deque<Hyperparameters> groups;
   std::vector<Member> members;
   std::int64_t values = 0;
@@ -82,6 +83,8 @@ void Stepper::step(const Contents& contents, const Execution& execution, const L
   control.found_inf = loss_scale.found_inf;
   control.max_grad_norm = settings.max_grad_norm;
   control.skip_step_on_nonfinite = settings.nonfinite != NonFinite::kSkipElement;
+  control.orthogonalize = orthogonalize;
+  control.distance = reinterpret_cast<DistanceEstimate*>(contents.distance.data());
   control.skipped = watches ? monitor_.tally() : nullptr;
   if (control.max_grad_norm != kNoLimit || control.skip_step_on_nonfinite) {
     const std::vector<Health> before = throws ? health(execution) : std::vector<Health>{};
@@ -90,8 +93,27 @@ void Stepper::step(const Contents& contents, const Execution& execution, const L
     step.scan(control, workspace, execution);
     if (throws) throw_if_nonfinite(contents, before, execution);
   }
+  if (const ProdigyOptions* prodigy = contents.prodigy()) {
+    step.survey(control, workspace, execution);
+    update_distance(*prodigy, control.distance, device_, execution);
+  }
   step.run(control, workspace, execution);
   if (watches) monitor_.after_step(values, settings.nonfinite_patience, execution);
+}
+
+void Stepper::switch_mode(const Contents& contents, bool to_train, const Execution& execution) {
+  std::deque<Hyperparameters> groups;
+  std::vector<Member> members;
+  for (const GroupRecord& record : contents.groups) {
+    const auto* options = std::get_if<ScheduleFreeOptions>(&record.options);
+    if (options == nullptr || options->train_mode == to_train) continue;
+    groups.emplace_back(record.options, record.storage);
+    for (std::size_t position = record.begin; position < record.end; ++position)
+      members.push_back(member(contents, groups.back(), position));
+  }
+  const DeviceStep step(std::move(members), device_);
+  reserve(step.workspace_bytes());
+  step.switch_mode({workspace_.data(), workspace_.bytes()}, execution);
 }
 
 // A scan counts nothing under found_inf, where an overflow is routine.

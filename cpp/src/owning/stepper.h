@@ -19,6 +19,11 @@ class Stepper {
 
   void step(const Contents& contents, const Execution& execution, const LossScale& loss_scale);
 
+  // Moves the weights of the schedule-free groups that are not in this mode. The caller then sets their `train_mode`.
+  void switch_mode(const Contents& contents, bool to_train, const Execution& execution);
+
+  Orthogonalize orthogonalize;
+
   std::vector<Health> health(const Execution& execution) const { return monitor_.health(execution); }
 
  private:

@@ -20,23 +20,21 @@ struct AdafactorUpdate : UpdateTraits {
       Join<Probes, List<Formats<Format::kFloat32>, Formats<Format::kSigned8>,
                         Formats<Format::kFloat32, Format::kFloat32>, Formats<Format::kSigned8, Format::kFloat32>>>;
   template <class Formats>
-  static constexpr bool kFactored = !Formats::kHasSecond;
+  static constexpr int kFactored = Formats::kHasSecond ? 0 : 1;
 
   struct Coefficients {
-    Average square, mean;
-    float eps, size, decay;
+    Average square;
+    float eps;
+    Average mean;
+    float size, decay;
     static constexpr float step = 1;  // the first moment averages whole steps
-  };
 
-  // What a gradient adds to the second moment. It is never zero.
-  template <class Floats>
-  static LEANSTEP_INLINE Floats square(const Coefficients& c, Floats grad) {
-    return mul_add(grad, grad, c.eps);
-  }
+    LEANSTEP_INLINE Factoring second() const { return {square, eps}; }
+  };
 
   template <class Formats, class Floats>
   static LEANSTEP_INLINE void advance(const Coefficients& c, Element<Floats>& e) {
-    if constexpr (Formats::kHasSecond) e.second.value = c.square(e.second.value, square(c, e.grad));
+    if constexpr (Formats::kHasSecond) e.second.value = c.square(e.second.value, c.second().square(e.grad));
   }
 
   template <class Formats, class Floats>
@@ -50,6 +48,11 @@ struct AdafactorUpdate : UpdateTraits {
     if constexpr (!Formats::kHasFirst) return change;
     return e.first.value = c.mean(e.first.value, change);
   }
+
+  // What u has to be divided by, to bring its RMS down to the threshold.
+  static LEANSTEP_INLINE double excess(const Norms& norms, const Scalar& clip_threshold) {
+    return max(norms.delta / ::sqrt(norms.elements) / read(clip_threshold), 1.0);
+  }
 };
 
 struct AdafactorRule {
@@ -57,6 +60,7 @@ struct AdafactorRule {
   static constexpr std::array kMoments{"exp_avg", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col"};
   using Options = AdafactorOptions;
   using Update = AdafactorUpdate;
+  using Updates = List<Update>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {
@@ -94,11 +98,10 @@ struct AdafactorRule {
 
   static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
     Update::Coefficients c{Average::with_decay(1 - ::pow(progress.step, read(o.decay_rate))),
-                           Average::with_decay(read(o.beta1)), max(narrow(read(o.eps1)), kSmallestFloat), 1, 0};
+                           max(narrow(read(o.eps1)), kSmallestFloat), Average::with_decay(read(o.beta1)), 1, 0};
     if (progress.measured) {
       const double size = step_size(o, progress.step, progress.norms);
-      const double rms = progress.norms.delta / ::sqrt(progress.norms.elements);
-      c.size = narrow(size / max(rms / read(o.clip_threshold), 1.0));
+      c.size = narrow(size / Update::excess(progress.norms, o.clip_threshold));
       c.decay = narrow(size * read(o.weight_decay));
     }
     return c;

@@ -14,6 +14,7 @@ struct AdagradRule {
   static constexpr std::array kMoments{"sum"};
   using Options = AdagradOptions;
   using Update = RmspropUpdate;
+  using Updates = List<Update>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {

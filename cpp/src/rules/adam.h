@@ -8,7 +8,7 @@
 #pragma once
 
 #include "maps/ratio.h"
-#include "rules/rule.h"
+#include "rules/cautious.h"
 
 namespace leanstep {
 
@@ -25,6 +25,7 @@ struct AdamUpdate : UpdateTraits {
                                      Formats<Format::kRatio8, Format::kSquare16, Format::kSquare16>,
                                      Formats<Format::kSigned16, Format::kSquare16, Format::kSquare16>,
                                      Formats<Format::kRatio4, Format::kSquare4>>>;
+  using CautiousVariants = Probes;
 
   // Both bias corrections are folded into `step` and `eps`.
   struct Coefficients {
@@ -101,6 +102,7 @@ struct AdamRule {
   static constexpr std::array kMoments{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
   using Options = AdamOptions;
   using Update = AdamUpdate;
+  using Updates = List<Update, Cautious<Update>>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {
@@ -112,24 +114,26 @@ struct AdamRule {
     visit("decoupled_weight_decay", o.decoupled_weight_decay);
     visit("amsgrad", o.amsgrad);
     visit("maximize", o.maximize);
+    visit("cautious", o.cautious, Range::kAddedFlag);
   }
 
   static Needs needs(const Options& o) {
     const MomentNeed first = first_moment_beside_second(o.beta1, o.beta2);
+    if (o.amsgrad && o.cautious) throw InvalidArgument("cautious=True is not built for amsgrad=True. Choose one");
     if (o.amsgrad) return {first, {"exp_avg_sq", Format::kSquare16}, {"max_exp_avg_sq", Format::kSquare16}};
     Needs needs{first, {"exp_avg_sq", Format::kSquare8}};
     needs.four_bits = true;
-    return needs;
+    return o.cautious ? Cautious<Update>::needs(needs) : needs;
   }
 
-  static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& progress) {
+  static LEANSTEP_INLINE Cautious<Update>::Coefficients prepare(const Options& o, const Progress& progress) {
     Update::Coefficients c = Update::coefficients(o, read(o.lr), progress.step);
     if (o.decoupled_weight_decay) {
       c.decay = decay_per_step(read(o.lr) * read(o.weight_decay), c.step);
     } else {
       c.l2 = narrow(read(o.weight_decay));
     }
-    return c;
+    return Cautious<Update>::coefficients(c, progress);
   }
 };
 AdamRule rule_for(const AdamOptions&);

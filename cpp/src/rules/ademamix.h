@@ -37,6 +37,7 @@ struct AdemamixRule {
   static constexpr std::array kMoments{"exp_avg", "exp_avg_sq", "exp_avg_slow"};
   using Options = AdemamixOptions;
   using Update = AdemamixUpdate;
+  using Updates = List<Update>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {

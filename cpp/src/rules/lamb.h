@@ -13,6 +13,7 @@ struct LambRule {
   static constexpr std::array kMoments{"exp_avg", "exp_avg_sq"};
   using Options = LambOptions;
   using Update = AdamUpdate;
+  using Updates = List<Update>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {

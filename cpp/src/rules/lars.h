@@ -14,6 +14,7 @@ struct LarsRule {
   static constexpr std::array kMoments{"momentum_buffer"};
   using Options = LarsOptions;
   using Update = SgdUpdate;
+  using Updates = List<Update>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {

@@ -4,14 +4,15 @@
 //   m = beta2 m + (1 - beta2) g
 #pragma once
 
-#include "rules/rule.h"
+#include "rules/cautious.h"
 
 namespace leanstep {
 
 struct LionUpdate : UpdateTraits {
   static constexpr bool kDecays = true;
   static constexpr float kLargestGradient = kLargestFloat;
-  using Variants = List<Formats<Format::kFloat32>, Formats<Format::kSigned8>, Formats<Format::kSigned4>>;
+  using CautiousVariants = List<Formats<Format::kFloat32>, Formats<Format::kSigned8>>;
+  using Variants = Join<CautiousVariants, List<Formats<Format::kSigned4>>>;
   static constexpr int kEmphasis = 0;  // the sign of a small value matters as much as that of a large one
 
   struct Coefficients {
@@ -36,6 +37,7 @@ struct LionRule {
   static constexpr std::array kMoments{"exp_avg"};
   using Options = LionOptions;
   using Update = LionUpdate;
+  using Updates = List<Update, Cautious<Update>>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {
@@ -44,17 +46,19 @@ struct LionRule {
     visit("beta2", o.beta2, Range::kUpToOne);
     visit("weight_decay", o.weight_decay, Range::kNonNegative);
     visit("maximize", o.maximize);
+    visit("cautious", o.cautious, Range::kAddedFlag);
   }
 
-  static Needs needs(const Options& /*options*/) {
+  static Needs needs(const Options& o) {
     Needs needs{{"exp_avg", Format::kSigned8}};
     needs.four_bits = true;
-    return needs;
+    return o.cautious ? Cautious<Update>::needs(needs) : needs;
   }
 
-  static LEANSTEP_INLINE Update::Coefficients prepare(const Options& o, const Progress& /*progress*/) {
-    return {Average::with_decay(read(o.beta1)), Average::with_decay(read(o.beta2)), narrow(read(o.lr)),
-            decay_per_step(read(o.lr) * read(o.weight_decay), read(o.lr))};
+  static LEANSTEP_INLINE Cautious<Update>::Coefficients prepare(const Options& o, const Progress& progress) {
+    const Update::Coefficients c{Average::with_decay(read(o.beta1)), Average::with_decay(read(o.beta2)),
+                                 narrow(read(o.lr)), decay_per_step(read(o.lr) * read(o.weight_decay), read(o.lr))};
+    return Cautious<Update>::coefficients(c, progress);
   }
 };
 LionRule rule_for(const LionOptions&);

@@ -50,6 +50,7 @@ struct RmspropRule {
   static constexpr std::array kMoments{"momentum_buffer", "square_avg", "variance", "grad_avg"};
   using Options = RmspropOptions;
   using Update = RmspropUpdate;
+  using Updates = List<Update>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {

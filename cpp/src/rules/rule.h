@@ -2,7 +2,8 @@
 //
 // An *update* is the arithmetic for one element. Several rules may share one, and with it their kernels.
 //   Coefficients                floats that are the same for a whole tensor
-//   Variants, Probes            the combinations of formats to build kernels for: to step, and to measure norms
+//   Variants, Probes, Drafts    the combinations of formats to build kernels for: to step, to measure norms, and to
+//                               write the direction to the workspace
 //   advance<Formats>(c, e)      takes the gradient into the element's moments
 //   take_roots<Formats>(c, e)   then sets the roots of its second moments
 //   direction<Formats>(c, e)    then returns where its weight should go
@@ -11,17 +12,18 @@
 //   weight -= step * (direction + decay * weight)
 // Beside a second moment they also read `eps`, and `square`, which is that moment's Average.
 //
-// A *rule* connects an update to its options.
-//   kName, Options, Update
+// A *rule* connects updates to its options.
+//   kName, Options, Updates
 //   kMoments                    the name of each moment that any options call for
 //   fields(options, visit)      lists each option with its valid range
-//   needs(options)              the moments to keep, and the phases of a step
+//   needs(options)              the moments to keep, the phases of a step, and the update for each phase
 //   prepare(options, progress)  the coefficients of one tensor, computed in float64 on the tensor's device
 // The declaration `Rule rule_for(const Options&)` is how the rest of the library finds it.
 //
 // The equations above each rule call the weight w, its gradient g and the step count t.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -29,6 +31,7 @@
 #include "base/type_list.h"
 #include "leanstep/errors.h"
 #include "leanstep/options.h"
+#include "leanstep/step.h"
 #include "maps/formats.h"
 
 namespace leanstep {
@@ -63,10 +66,12 @@ LEANSTEP_INLINE Moment<Floats> saturated(const Moment<Floats>& moment) {
 template <class Floats>
 struct Element {
   Floats weight = 0.0F;
-  Floats grad = 0.0F;    // unscaled, clipped, negated to maximize, with l2 added, and in the update's Units
-  Floats factor = 0.0F;  // 1 / sqrt(v) from a factored second moment
+  Floats grad = 0.0F;  // unscaled, clipped, negated to maximize, with l2 added, and in the update's Units
   Moment<Floats> first{}, second{}, third{};
-  Floats direction = 0.0F;  // also for whatever `advance` wants to pass on
+  Floats factor = 0.0F;        // 1 / sqrt(v) from a factored second moment
+  Floats third_factor = 0.0F;  // the same from a factored third moment
+  Floats draft = 0.0F;         // what an earlier phase has left in the workspace
+  Floats direction = 0.0F;     // also for whatever `advance` wants to pass on
   // If the update rescales, the old first moment times its decay is the product of these two.
   Floats first_code = 0.0F;
   Floats first_scale = 0.0F;
@@ -80,15 +85,19 @@ struct Units {
 
 // The defaults of an update.
 struct UpdateTraits {
+  using Variants = List<>;
   using Probes = List<>;
+  using Drafts = List<>;
   static constexpr int kEmphasis = 2;  // see SignedGrid::around
   // Kernels clamp gradients to this. A second moment saturates, and so the first has to as well.
   static constexpr float kLargestGradient = 0x1p67F;
   static constexpr bool kThirdIsSquare = false;
   static constexpr bool kCouples = false;
   static constexpr bool kDecays = false;
+  static constexpr bool kReadsDraft = false;
+  // How many of the second and third moments are kept as row and column means.
   template <class Formats>
-  static constexpr bool kFactored = false;
+  static constexpr int kFactored = 0;
   // The update has `Units rescale(Coefficients&)`, and works in those units.
   template <class Formats>
   static constexpr bool kRescales = false;
@@ -110,6 +119,20 @@ struct Progress {
   bool probing;
   bool measured;  // false while probing, and for a rule that needs no norms
   Norms norms;
+  double rows;         // the size of dimension 0. This and `norms.elements` are those of the unsharded tensor
+  double* scalars[2];  // see Needs::scalars
+  const DistanceEstimate* distance;
+};
+
+// For a `prepare` that returns the coefficients of more than one update.
+struct AnyCoefficients {
+  template <class Coefficients>
+  LEANSTEP_INLINE AnyCoefficients(const Coefficients& own) {  // NOLINT(google-explicit-constructor)
+    static_assert(sizeof(own) <= sizeof(words));
+    memcpy(words, &own, sizeof(own));
+  }
+
+  uint32_t words[12] = {};
 };
 
 struct MomentNeed {
@@ -126,21 +149,51 @@ enum class Phase : std::uint8_t {
   kFactors,           // takes the gradient into the row and column means of each matrix
   kNorms,             // of each tensor's weights, and of the change that the probe would make
   kPrepareFromNorms,  // finds the real coefficients
+  kDraft,             // writes a value for each element of each matrix to the workspace, and changes no state
+  kDraftFactors,      // takes the draft into the row and column means of the third moment
+  kOrthogonalize,     // has the caller rewrite the draft
   kApply,             // decodes the state, updates it and the weights, and encodes it
 };
-using Phases = std::array<Phase, 5>;
+using Phases = std::array<Phase, 7>;
 inline constexpr Phases kPhasesWithNorms{Phase::kPrepareProbe, Phase::kNorms, Phase::kPrepareFromNorms, Phase::kApply};
 
-struct Needs {
-  MomentNeed first{}, second{}, third{};
-  Phases phases{Phase::kPrepare, Phase::kApply};
-  bool four_bits = false;            // state_bits = 4 is on offer
-  bool probe_without_first = false;  // the norms do not depend on the first moment
-  bool factor_matrices = false;      // tensors of two or more dimensions keep the second moment as row and column means
+// The update that each kind of kernel takes elements through.
+struct UpdateChoice {
+  int apply = 0;
+  int probe = 0;
+  int draft = 0;
 };
 
-// The valid values of an option.
-enum class Range : std::uint8_t { kNonNegative, kPositive, kBelowOne, kUpToOne, kNonPositive, kLimit };
+struct Needs {
+  bool has(Phase phase) const { return std::find(phases.begin(), phases.end(), phase) != phases.end(); }
+
+  MomentNeed first{}, second{}, third{};
+  Phases phases{Phase::kPrepare, Phase::kApply};
+  UpdateChoice updates{};                // as places in the rule's Updates
+  std::array<const char*, 2> scalars{};  // the names of float64 numbers that `prepare` keeps for each tensor
+  // Above 0, a survey of all tensors comes before the phases, and looks at every n-th weight: see kernels/survey.h. The
+  // third moment then belongs to the survey alone.
+  int64_t survey_stride = 0;
+  bool four_bits = false;            // state_bits = 4 is on offer
+  bool frozen_at_zero_lr = false;    // not even the moments or the step count change then
+  bool probe_without_first = false;  // the norms do not depend on the first moment
+  // Tensors of two or more dimensions keep the second and third moments as row and column means. Others have no third.
+  bool factor_matrices = false;
+  const char* refusal = nullptr;  // why these options, though valid, cannot step
+};
+
+// The valid values of an option. kAddedFlag is one that the first release lacked, so a list of values may end before
+// it.
+enum class Range : std::uint8_t {
+  kNonNegative,
+  kPositive,
+  kBelowOne,
+  kUpToOne,
+  kNonPositive,
+  kLimit,
+  kFinite,
+  kAddedFlag
+};
 
 LEANSTEP_INLINE double read(const Scalar& scalar) {
   if (scalar.address == nullptr) return scalar.value;
@@ -159,7 +212,8 @@ LEANSTEP_INLINE float decay_per_step(double share, double step) {
 }
 
 // Squares of smaller values underflow, so a smaller eps could not keep a step bounded.
-LEANSTEP_INLINE double usable_eps(const Scalar& eps) { return max(read(eps), 0x1p-58); }
+inline constexpr double kLeastEps = 0x1p-58;
+LEANSTEP_INLINE double usable_eps(const Scalar& eps) { return max(read(eps), kLeastEps); }
 
 // value = keep * value + gain * x
 struct Average {
@@ -177,6 +231,18 @@ struct Average {
   template <class Floats>
   LEANSTEP_INLINE Floats of_square(Floats value, Floats x) const {
     return mul_add(x * gain, x, value * keep);
+  }
+};
+
+// How a squared value enters the row and column means of a factored moment.
+struct Factoring {
+  Average average;
+  float eps;
+
+  // It is never zero.
+  template <class Floats>
+  LEANSTEP_INLINE Floats square(Floats x) const {
+    return mul_add(x, x, eps);
   }
 };
 

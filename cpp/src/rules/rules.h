@@ -11,11 +11,12 @@ template <class... Own>
 List<decltype(rule_for(Own{}))...> rules_of(const std::variant<Own...>&);
 using Rules = decltype(rules_of(Options{}));
 
-// An update is numbered after the first rule that uses it.
 template <class... Rule>
-List<typename Rule::Update...> updates_of(List<Rule...>);
+Join<typename Rule::Updates...> updates_of(List<Rule...>);
+using Updates = Distinct<decltype(updates_of(Rules{}))>::Type;
+
 template <class Update>
-inline constexpr int kUpdateIndex = index_of<Update>(decltype(updates_of(Rules{})){});
+inline constexpr int kUpdateIndex = index_of<Update>(Updates{});
 template <class Rule>
 inline constexpr int kRuleIndex = index_of<Rule>(Rules{});
 

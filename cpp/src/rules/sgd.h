@@ -58,6 +58,7 @@ struct SgdRule {
   static constexpr std::array kMoments{"momentum_buffer"};
   using Options = SgdOptions;
   using Update = SgdUpdate;
+  using Updates = List<Update>;
 
   template <class Visit>
   static void fields(Options& o, Visit&& visit) {

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from leanstep import _host, _native, _shards
-from leanstep._devices import execution_on, is_capturing
-from leanstep._groups import NONFINITE_POLICIES, Member
-from leanstep._runtime import transit
+from leanstep._devices import execution_on, is_capturing, new_workspace
+from leanstep._groups import NONFINITE_POLICIES, Group, Member, Number
+from leanstep._runtime import newton_schulz, transit
 from leanstep._runtime.capture import check_capture
+from leanstep._runtime.distance import DistanceEstimate
 from leanstep._runtime.monitor import Monitor, StepFacts
 from leanstep._state import HEADER, EditWatch
 from leanstep._torch import VERSION, is_creating_state
@@ -58,6 +59,9 @@ class Observer(Protocol):
 class Owner(Protocol):
     """The optimizer."""
 
+    param_groups: list[Group]
+
+    def option_values(self, group: Group) -> list[Number]: ...
     def review_edits(self) -> None: ...
     def after_step(self) -> None: ...
 
@@ -85,6 +89,9 @@ class Runtime:
         self.handle = next(_handles)
         self.plan = _native.Plan(rule, VERSION)
         self.entries: dict[int, Entry] = {}  # by position
+        self.shards: dict[int, _shards.Shard] = {}  # likewise, for the parameters that are sharded
+        self.distance = DistanceEstimate() if rule == "prodigy" else None
+        self._orthogonalizes = rule == "muon"
         self.monitor = Monitor()
         self.observers: list[Observer] = []
         self.backward: Backward | None = None
@@ -123,6 +130,8 @@ class Runtime:
         native, ranks = (shard.native(keeps_fp32=not coded), shard.ranks) if shard else (None, None)
         entry = Entry(label, list(tensors), watched, native, ranks, unwrap)
         self.entries[member.position] = entry
+        self.shards.pop(member.position, None)
+        self.shards.update({member.position: shard} if shard else {})
         return entry
 
     def run(self, step: _native.Step, settings: Settings) -> None:
@@ -139,9 +148,11 @@ class Runtime:
             settings = settings._replace(found_inf=transit.add_up([settings.found_inf.float()], peers, lead))
         for part, device in enumerate(devices):
             _, tally, health = self.monitor.counters.get(device) or (None, None, None)
-            workspace = torch.empty(step.check(part, health) // 8, dtype=torch.float64, device=device)
+            workspace = new_workspace(step.check(part, health), device)
             exchange = None if ranks[part] is None else functools.partial(transit.exchange, workspace, ranks[part])
             step.set_up(part, workspace, execution_on(device), settings, None if capturing else tally, exchange)
+            if self._orthogonalizes:
+                step.orthogonalize_with(part, functools.partial(newton_schulz.orthogonalize, workspace, self.shards))
         summary = None
         if settings.max_grad_norm is not None or settings.nonfinite != "skip_element":
             summary = self._scan(step, lead, settings)
@@ -152,8 +163,9 @@ class Runtime:
         torch.autograd.graph.increment_version(step.weights)
         if step.reaches_host and not capturing:
             self._using_host.update(devices)
-        if peers:
-            with transit.interrupts_deferred():  # the exchanges run Python
+        if peers or self._orthogonalizes or self.distance:
+            with transit.interrupts_deferred():  # Python runs in the middle of these steps
+                self._survey(step, lead)
                 step.run()
         else:
             step.run()
@@ -187,6 +199,14 @@ class Runtime:
             if owner := self.owner():
                 owner.after_step()
 
+    def _survey(self, step: _native.Step, lead: torch.device) -> None:
+        if self.distance is None:
+            return
+        if (owner := self.owner()) is None:
+            raise ValueError("Prodigy keeps its estimate of d with its optimizer, so the op needs an owner")
+        groups = owner.param_groups
+        self.distance.update(step, groups, owner.option_values(groups[0]), lead, self.process_group)
+
     def _check_capture(self, step: _native.Step, devices: set[torch.device], nonfinite: str) -> bool:
         """Whether the step is being recorded into a CUDA graph."""
         capturing = set(filter(is_capturing, devices))
@@ -202,11 +222,7 @@ class Runtime:
         summaries = [torch.zeros(2, dtype=torch.float64, device=device) for device in devices]
         step.use_summaries(summaries)
         step.scan()
-        sums = [
-            transit.add_up([each for each, own in zip(summaries, ranks, strict=True) if own == shards], [shards], lead)
-            for shards in dict.fromkeys(ranks)
-        ]
-        total = transit.add_up(sums or [torch.zeros(2, dtype=torch.float64, device=lead)], [self.process_group], lead)
+        total = transit.add_up_parts(summaries, ranks, self.process_group, lead)
         step.use_summaries([total.to(device) for device in devices])
         count = int(total[1]) if settings.nonfinite == "raise" else 0
         if count and not (settings.found_inf is not None and settings.found_inf.item()):

@@ -38,6 +38,17 @@ def add_up(values: Sequence[Tensor], groups: Sequence[Ranks | ProcessGroup | Non
     return total
 
 
+def add_up_parts(
+    pairs: Sequence[Tensor], ranks: Sequence[Ranks | None], group: ProcessGroup | None, device: torch.device
+) -> Tensor:
+    """Two sums over a whole optimizer, from those of each part of a step, whose shards are on these ``ranks``."""
+    sums = [
+        add_up([pair for pair, own in zip(pairs, ranks, strict=True) if own == shards], [shards], device)
+        for shards in dict.fromkeys(ranks)
+    ]
+    return add_up(sums or [torch.zeros(2, dtype=torch.float64, device=device)], [group], device)
+
+
 def exchange(workspace: Tensor, ranks: Ranks, among: int, start: int, count: int) -> None:
     """The library calls this between two kernels, to add up what each shard has measured."""
     for group in ranks[among]:

@@ -34,7 +34,7 @@ def stored_tensors(state: Mapping[str, Any], moments: Iterable[str]) -> dict[str
             if "order" not in state:
                 raise ValueError("the state lacks order, without which its codes cannot be read")
             found[name] = in_order(tensor, read_order(state)[0])
-        elif tensor.is_floating_point() and name != "residual":
+        elif tensor.is_floating_point() and tensor.dtype != torch.float64 and name != "residual":
             found[name] = tensor.float()
     return found
 

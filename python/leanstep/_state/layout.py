@@ -91,7 +91,7 @@ class Layout:
         for name, spec in zip(self.names, self.specs, strict=True):
             part = tensors[name]
             with torch.inference_mode(False):
-                state[name] = part if spec.is_count else self._distributed(name, tensors)
+                state[name] = part if spec.is_scalar else self._distributed(name, tensors)
         return {**state, "key": key, **self._records(tensors)}
 
     def _distributed(self, name: str, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -121,7 +121,7 @@ class Layout:
                 tensors[spec.name].device == (CPU if spec.offloaded else local(self.param).device)
                 for spec in self.specs
             )
-            and all(is_dtensor(state[s.name]) == (is_dtensor(self.param) and not s.is_count) for s in self.specs)
+            and all(is_dtensor(state[s.name]) == (is_dtensor(self.param) and not s.is_scalar) for s in self.specs)
             and all(type(state[name]) is int for name in RECORDS)
             and 0 <= state["key"] <= LARGEST_KEY
             and all(state[name] == found for name, found in self._records(tensors).items())

@@ -47,7 +47,7 @@ class Audit:
     The rule keeps its own moments, from the gradients alone. The optimizer keeps its audit alive.
 
     Args:
-        optimizer: Adam, AdamW, SGD, RMSprop, Adagrad, Lion or AdEMAMix, at any point of a run.
+        optimizer: Adam, AdamW, SGD, RMSprop, Adagrad, Lion, AdEMAMix or AdamWScheduleFree, at any point of a run.
         max_distance: by default 0.25, and 0.5 for Lion. With 4-bit state, 0.75 and 1.1.
         ratio_tolerance: how far the step-size ratio may be from 1: by default 0.1. With 4-bit state, 0.2, and 0.5
             for Lion.
@@ -80,6 +80,11 @@ class Audit:
             raise TypeError(
                 f"Audit cannot follow {type(ours).__name__}: its step depends on whole tensors, not on a sample. It "
                 f"takes {possible}. Compare with state_bits=32 instead"
+            )
+        if any(group.get("cautious") for group in ours.param_groups):
+            raise TypeError(
+                f"Audit cannot follow {type(ours).__name__} with cautious=True: its step depends on whole tensors, "
+                "not on a sample. Compare with state_bits=32 instead"
             )
         coarse = any(group["state_bits"] == 4 for group in ours.param_groups)
         usual_distance, usual_tolerance = (

@@ -53,6 +53,7 @@ class Sample:
         self, optimizer: Optimizer, rows: list[Row], width: int, device: torch.device, rng: torch.Generator
     ) -> None:
         self.rows, self.device, self._exact_step = rows, device, optimizer.reference.step
+        self._scalars = optimizer.reference.scalars
         # One element from each of `width` equal stretches. In a smaller tensor some stretches are empty.
         edges = torch.stack([torch.arange(width + 1, device="cpu") * row.elements // width for row in rows])
         lengths = edges.diff()
@@ -90,7 +91,9 @@ class Sample:
         if same_run:  # saved and loaded, or given other bits: the exact moments go on, and show what that has lost
             return
         found = optimizer.moments(row.param) if step else {}
-        sampled = {name: moment.take(self._indices[i]).double() for name, moment in found.items()}
+        sampled = {
+            name: (moment.take(self._indices[i]) if moment.ndim else moment).double() for name, moment in found.items()
+        }
         if "variance" in sampled:
             sampled["square_avg"] = sampled["variance"] + sampled["grad_avg"] ** 2
         self._steps[i] = step
@@ -114,7 +117,7 @@ class Sample:
         for i, column, value in on_gpu:
             table[i, column] = value.reshape(())
         names = (*optimizer.option_names, "stepping", "spacing", "tiny", "largest", "fraction")
-        return dict(zip(names, table.split(1, dim=1), strict=True))
+        return {name: column for name, column in zip(names, table.split(1, dim=1), strict=True) if name != "cautious"}
 
     def _gather(self, tensors: Sequence[Tensor | None]) -> Tensor:
         """``take`` counts in row-major order whatever the strides, so weights, gradients and state agree."""
@@ -159,7 +162,10 @@ class Sample:
         target = (before + self._exact_step(before, grads, self._steps, moments, columns)).float().double()
         size = target.abs()
         sound = stepping & (size <= columns["largest"]) & (grads.abs() < math.inf)
-        self._moments = {name: torch.where(sound, moments[name], old) for name, old in self._moments.items()}
+        self._moments = {
+            name: torch.where(stepping if name in self._scalars else sound, moments[name], old)
+            for name, old in self._moments.items()
+        }
 
         counted = self._distinct & (before.abs() < math.inf)
         exact = torch.where(sound & counted, target - before, 0.0)

@@ -148,6 +148,11 @@ class BackwardHandle(GradientHooks):
                 f"step_in_backward cannot work with nonfinite={shared['nonfinite']!r}, which needs every gradient "
                 'before any is applied. Use "skip_element", or step as usual'
             )
+        if self._optimizer.runtime.distance:
+            raise ValueError(
+                "step_in_backward cannot work with Prodigy, whose estimate of d needs every gradient before any is "
+                "applied. Use offload_gradients, or step as usual"
+            )
         if self._optimizer.runtime.observers:
             raise ValueError("an Audit cannot follow step_in_backward. Remove one of them")
 

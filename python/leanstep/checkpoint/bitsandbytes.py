@@ -24,12 +24,11 @@ _GROUP = {"lr", "betas", "eps", "weight_decay"}
 
 
 def wrote(groups: Iterable[Entries], states: Iterable[Entries]) -> bool:
-    """Its state has names of its own. Before a first step there are only its groups, which lack torch's hints."""
+    """Its state has names of its own. Before a first step there are only its groups, which lack others' options."""
     if states := [state for state in states if state]:
         return any("state1" in state or _NESTED in state for state in states)
-    return all(
-        group.keys() >= _GROUP and group.keys().isdisjoint({"foreach", "amsgrad", "grad_averaging"}) for group in groups
-    )
+    others = {"foreach", "amsgrad", "grad_averaging", "d_coef", "clip_threshold"}
+    return all(group.keys() >= _GROUP and group.keys().isdisjoint(others) for group in groups)
 
 
 def _rules_of(group: Entries) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from leanstep import _state
 from leanstep._devices import CPU
 from leanstep._groups import members
 from leanstep._shards import is_dtensor, local
+from leanstep.checkpoint import prodigyopt, schedulefree
 from leanstep.checkpoint.own import stamp
 from leanstep.checkpoint.source import Entries, Target
 
@@ -21,6 +22,7 @@ _HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable":
 _SETTINGS = (
     *("state_bits", "min_quantized_size", "master_bits", "nonfinite", "nonfinite_patience", "seed"),
     *("offload_state", "amsgrad", "set_grad_none", *stamp("")),
+    *("use_muon", "ns_bits", "adamw_betas", "adamw_eps"),
 )
 # Options that the followed optimizer does not have, with the value at which they have no effect.
 _OURS_ALONE = {
@@ -29,17 +31,37 @@ _OURS_ALONE = {
     "adam_w_mode": True,
     "max_weight_norm": None,
     "warmup_steps": 10_000,
+    "cautious": False,
+}
+# Which of the settings and of those options each rule's optimizer does have.
+_KEPT = {
+    **dict.fromkeys(_TORCH_RULES, ("maximize", "amsgrad")),
+    "lamb": ("max_grad_norm",),
+    "schedule_free": ("warmup_steps",),
+}
+# What it needs besides.
+_ADDED: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(_TORCH_RULES, _HINTS),
+    "prodigy": {"fsdp_in_use": False},
+    "schedule_free": {"foreach": True, "k": 0, "weight_sum": 0.0, "lr_max": -1.0},
 }
 
 
+def _adamw_group(muon: Entries) -> dict[str, Any]:
+    """A group of Muon's without ``use_muon``, as one of AdamW's."""
+    own = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "ns_bits", "adjust_lr_fn", "use_muon", "eps")
+    shared = {name.removeprefix("adamw_"): value for name, value in muon.items() if name not in own}
+    return {**shared, "amsgrad": False, "decoupled_weight_decay": True}
+
+
 def _group(rule: str, live: Entries, lost: set[str]) -> dict[str, Any]:
-    kept = ("maximize", "amsgrad") if rule in _TORCH_RULES else ("max_grad_norm",) if rule == "lamb" else ()
-    dropped = {"params", *_HINTS, *_SETTINGS, *_OURS_ALONE}.difference(kept)
+    if rule == "muon" and not live["use_muon"]:
+        return _group("adam", _adamw_group(live), lost)
+    dropped = {"params", *_HINTS, *_SETTINGS, *_OURS_ALONE}.difference(_KEPT.get(rule, ()))
     group = copy.deepcopy({name: value for name, value in live.items() if name not in dropped})
     lost.update(name for name, off in _OURS_ALONE.items() if name in dropped and live.get(name, off) != off)
-    if rule in _TORCH_RULES:
-        group.update(_HINTS)
-    elif rule == "lamb":
+    group.update(_ADDED.get(rule, {}))
+    if rule == "lamb":
         group["always_adapt"] = group.pop("use_nvlamb") or group["always_adapt"]
     elif rule == "adafactor":
         if group["relative_step"]:
@@ -72,12 +94,21 @@ def _portable(moment: Tensor, param: Tensor) -> Tensor:
     return torch.empty_like(param, dtype=torch.float32, device=CPU).copy_(moment)
 
 
-def _state_for(rule: str, step: int, moments: dict[str, Tensor]) -> dict[str, Any]:
+def _state_for(
+    rule: str, step: int, moments: dict[str, Tensor], param: Tensor, group: dict[str, Any]
+) -> dict[str, Any]:
+    """One parameter's state. Where the other optimizer counts a group's steps together, ``group`` gets the count."""
     if rule in ("sgd", "lars"):  # a buffer is what tells them that the first step is over
         return dict(moments) if step > 0 else {}
-    if rule in ("lion", "lamb"):
+    if rule == "lamb":
+        group["step"] = max(step, group.get("step", 0))
+    if rule in ("lion", "lamb") or (rule == "muon" and "momentum_buffer" in moments):
         return dict(moments)
-    if rule == "adafactor":
+    if rule == "prodigy":
+        return prodigyopt.export(step, moments)
+    if rule == "schedule_free":
+        return schedulefree.export(step, moments, param, group)
+    if rule in ("adafactor", "came"):
         return {"step": step, "RMS": 0, **moments}  # each step computes RMS before it reads it
     if rule == "ademamix":
         both = torch.stack([moments["exp_avg"], moments["exp_avg_slow"]]).contiguous()
@@ -104,10 +135,10 @@ def export(live: Mapping[Tensor, Entries], target: Target) -> dict[str, Any]:
             step, moments = _moments(old, target.layout_of({**own, **_IN_FLOAT32}, member))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{member.label}: {error}") from None
-        if state := {**others, **_state_for(rule, step, moments)}:
+        if state := {**others, **_state_for(rule, step, moments, member.param, groups[number])}:
             states[position] = state
-        if rule == "lamb":  # timm counts a group's steps together
-            groups[number]["step"] = max(step, groups[number].get("step", 0))
+        if "ns_steps" in groups[number] and member.param.ndim != 2:
+            lost.add("step for parameters that are not matrices")
         if "residual" in old:
             lost.add("master_bits")
     if lost:

@@ -1,4 +1,4 @@
-"""State in torch's style, as written by torch.optim, torchao, transformers' Adafactor, timm and lion-pytorch."""
+"""State in torch's style, as written by torch.optim, torchao, and the other libraries that the classes follow."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from leanstep import _state
-from leanstep.checkpoint import torchao
+from leanstep.checkpoint import prodigyopt, schedulefree, torchao
 from leanstep.checkpoint.repair import restore_second_moment
 from leanstep.checkpoint.source import Entries, Source
 
@@ -16,15 +16,22 @@ _SIGNATURES = (
     ("lars", {"momentum", "trust_coeff"}),
     ("adafactor", {"clip_threshold", "relative_step"}),
     ("adafactor", {"beta2_decay", "d"}),
+    ("muon", {"ns_coefficients", "ns_steps"}),
+    ("prodigy", {"d_coef", "d_numerator", "growth_rate"}),
+    ("schedule_free", {"betas", "train_mode", "warmup_steps", "weight_lr_power"}),
+    ("came", {"betas", "clip_threshold"}),
     ("adam", {"betas", "amsgrad"}),
     ("adam", {"betas", "correct_bias"}),
     ("sgd", {"momentum", "dampening", "nesterov"}),
     ("rmsprop", {"alpha", "centered"}),
     ("adagrad", {"lr_decay", "initial_accumulator_value"}),
 )
-# Choices among torch's implementations, and timm's bookkeeping.
-_LEFT_BEHIND = ("foreach", "fused", "capturable", "differentiable", "step", "max_lr_snapshot", "correct_bias")
-_WITHOUT_STEP = ("sgd", "lars", "lion")
+# Choices among a library's implementations, and timm's bookkeeping.
+_LEFT_BEHIND = (
+    *("foreach", "fused", "capturable", "differentiable", "fsdp_in_use"),
+    *("step", "max_lr_snapshot", "correct_bias"),
+)
+_WITHOUT_STEP = ("sgd", "lars", "lion", "muon")
 
 
 def rule_of(group: Entries) -> str | None:
@@ -39,8 +46,16 @@ class Peers(Source):
         if rule is None:
             names = ", ".join(sorted(str(name) for name in saved if name != "params"))
             raise ValueError(f"the options ({names}) are not those of an optimizer whose state leanstep can read")
-        self.require_rule("another library's", rule)
         options = {name: value for name, value in saved.items() if name not in _LEFT_BEHIND}
+        if self.rule == "muon" and rule == "adam":
+            return _adamw_beside_muon(options)
+        self.require_rule("another library's", rule)
+        if rule in ("adam", "lion") and options.pop("caution", False):  # timm's name
+            options["cautious"] = True
+        if rule == "muon":
+            options["use_muon"] = True
+        if rule == "schedule_free":
+            return {name: value for name, value in options.items() if name not in schedulefree.GROUP_COUNTS}
         if rule == "adam" and saved.get("correct_bias", True) is not True:
             raise ValueError("the run had correct_bias=False, which leanstep's Adam does not have")
         if rule == "adam" and saved.get("weight_decay") == 0:
@@ -72,13 +87,17 @@ class Peers(Source):
         state = {name: value for name, value in saved.items() if value is not None}
         if not state:
             return state
+        if self.rule == "schedule_free":
+            return schedulefree.read(state, saved_group)
         if "step" in saved_group:
             state.setdefault("step", saved_group["step"])
         elif self.rule in _WITHOUT_STEP:
             state.setdefault("step", 1)  # a first step would replace the buffer's dampening
         if "step" not in state:
             raise ValueError("the state lacks step")
-        state.pop("RMS", None)  # transformers' Adafactor computes it anew at each step
+        state.pop("RMS", None)  # transformers' Adafactor and CAME compute it anew at each step
+        if self.rule == "prodigy":
+            return prodigyopt.read(state, group)
         if "beta2_decay" in saved_group:
             return _factors_from_torch(state)
         second = state.get("exp_avg_sq")
@@ -87,6 +106,15 @@ class Peers(Source):
         if self.rule in ("adam", "lamb") and coarse:
             return restore_second_moment(state, group)
         return state
+
+
+def _adamw_beside_muon(options: dict[str, Any]) -> dict[str, Any]:
+    """A group of the AdamW that ran beside torch's Muon."""
+    coupled = options.pop("decoupled_weight_decay", True) is False and options["weight_decay"] != 0
+    if coupled or options.pop("amsgrad", False) or options.pop("caution", False):
+        raise ValueError("Muon's other parameters take plain AdamW's step, without coupled decay, amsgrad or caution")
+    renamed = {"adamw_betas": options.pop("betas"), "adamw_eps": options.pop("eps")}
+    return {**options, **renamed, "use_muon": False}
 
 
 def _factors_from_torch(state: dict[str, Any]) -> dict[str, Any]:

@@ -94,14 +94,14 @@ def _check(device: torch.device) -> bool:
         try:
             results = list(check())
         except (TypeError, ValueError, RuntimeError) as error:
-            print(f"  {name:<12}FAILED    {type(error).__name__}: {error}")
+            print(f"  {name:<19}FAILED    {type(error).__name__}: {error}")
             passed = False
             continue
         wrong = [result for result in results if not result.passed]
         if wrong:
-            print(f"  {name:<12}MISMATCH  in {len(wrong)} of {len(results)} runs")
+            print(f"  {name:<19}MISMATCH  in {len(wrong)} of {len(results)} runs")
         else:
-            print(f"  {name:<12}ok        {max(result.error for result in results):4.0%} in {len(results)} runs")
+            print(f"  {name:<19}ok        {max(result.error for result in results):4.0%} in {len(results)} runs")
         for result in wrong:
             print(f"    {result.error:.0%} with {result.name}")
         passed = passed and not wrong

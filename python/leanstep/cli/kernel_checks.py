@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.optim import OPTIMIZERS, Optimizer
+from leanstep.optim import OPTIMIZERS, AdamWScheduleFree, Optimizer
 from leanstep.quantization import dequantize, quantize
 
 _WEIGHTS = ((torch.float32, None), (torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, 24))
@@ -74,11 +74,19 @@ def _problem() -> tuple[list[Tensor], list[list[Tensor]]]:
     return start, steps
 
 
+def _step(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, AdamWScheduleFree):  # a trip to eval mode and back checks that kernel too
+        optimizer.eval()
+        optimizer.train()
+    optimizer.step()
+
+
 def check_optimizer(name: str, device: torch.device) -> Iterator[Result]:
     """Runs each of its examples with each kind of state and of weights."""
     build: Callable[..., Optimizer] = OPTIMIZERS[name]
     start, steps = _problem()
-    for setting in OPTIMIZERS[name].reference.examples:
+    reference = OPTIMIZERS[name].reference
+    for setting in reference.examples:
         options = {"weight_decay": 0.05, "min_quantized_size": _SMALLEST_QUANTIZED, **setting}
         plain = build([torch.zeros(1)], **options)
         group = plain.param_groups[0]
@@ -90,12 +98,14 @@ def check_optimizer(name: str, device: torch.device) -> Iterator[Result]:
                 continue
             for dtype, master_bits in _WEIGHTS:
                 params = [w.to(device, dtype) for w in start]
-                optimizer = build(params, state_bits=state_bits, master_bits=master_bits, **options)
+                owners = [[param] for param in params] if reference.couples_tensors else [params]
+                optimizers = [build(own, state_bits=state_bits, master_bits=master_bits, **options) for own in owners]
                 for gradients in steps:
                     for param, g in zip(params, gradients, strict=True):
                         param.grad = g.to(device, dtype)
                     params[1].grad = gradients[1].t().contiguous().to(device, dtype).t()  # for the copying kernel
-                    optimizer.step()
+                    for optimizer in optimizers:
+                        _step(optimizer)
                 errors = []
                 for param, path in zip(params, paths, strict=True):
                     rounding = torch.finfo(dtype).eps * path[1:].abs().sum(0)  # a last place at each step

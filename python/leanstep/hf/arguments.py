@@ -10,13 +10,14 @@ import ast
 import dataclasses
 import inspect
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from leanstep.hf.names import PREFIX
-from leanstep.hf.switches import SWITCHES, check_switches, taking_switches
+from leanstep.hf.switches import SWITCHES, check_switches, class_for_trainer
 from leanstep.optim import OPTIMIZERS
 
 if TYPE_CHECKING:
@@ -33,7 +34,13 @@ def changed_flags(args: TrainingArguments) -> set[str]:
     return {field.name for field in dataclasses.fields(args) if getattr(args, field.name, None) != field.default}
 
 
-def configure(args: TrainingArguments, name: str, kw: dict[str, Any], chosen: Collection[str]) -> OptimizerSpec:
+def configure(
+    args: TrainingArguments,
+    name: str,
+    kw: dict[str, Any],
+    chosen: Collection[str],
+    model: torch.nn.Module | None = None,
+) -> OptimizerSpec:
     """The class called `name` and its keywords. Raises if a training argument in `chosen` would have no effect."""
     key = name.lower().removeprefix(PREFIX)
     if key not in OPTIMIZERS:
@@ -42,7 +49,7 @@ def configure(args: TrainingArguments, name: str, kw: dict[str, Any], chosen: Co
     kwargs = keywords(args, cls, kw, chosen)
     if message := next(unused_flags(args, cls, kwargs, chosen), None):
         raise ValueError(message)
-    return taking_switches(cls, kwargs), kwargs
+    return class_for_trainer(cls, kwargs, model), kwargs
 
 
 def keywords(
@@ -65,8 +72,15 @@ def keywords(
         if "scale_parameter" in defaults:
             kwargs.setdefault("scale_parameter", False)  # or the step would be lr times the weights' RMS
     _add_betas(args, defaults, kwargs)
-    if isinstance(defaults.get("eps"), float):  # Adafactor's is a pair that means something else
-        kwargs.setdefault("eps", args.adam_epsilon)
+    if isinstance(defaults.get(eps := _adams("eps", defaults)), float):  # Adafactor's is a pair, of other things
+        kwargs.setdefault(eps, args.adam_epsilon)
+    if "adjust_lr_fn" in defaults:
+        kwargs.setdefault("adjust_lr_fn", "match_rms_adamw")  # Trainer has one learning rate for both kinds of step
+    if "d_coef" in defaults and kwargs["lr"] < 0.01:
+        warnings.warn(
+            f"Prodigy multiplies its own step size by learning_rate={kwargs['lr']}, and will hardly learn. Set it to 1",
+            stacklevel=1,
+        )
     if "always_adapt" in defaults and args.weight_decay == 0:
         kwargs.setdefault("always_adapt", True)  # or no tensor gets a trust ratio, and LAMB is Adam
     kwargs.setdefault("max_grad_norm", None)  # Trainer has clipped already, to the norm that the user chose
@@ -79,6 +93,11 @@ def keywords(
 
 def _defaults(cls: type[torch.optim.Optimizer]) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in inspect.signature(cls).parameters.items()}
+
+
+def _adams(name: str, defaults: dict[str, Any]) -> str:
+    """The argument that has the meaning of Adam's of this name. Muon has a set for its AdamW steps."""
+    return f"adamw_{name}" if f"adamw_{name}" in defaults else name
 
 
 def _parse_optim_args(text: str | Mapping[str, Any] | None) -> dict[str, Any]:
@@ -95,7 +114,7 @@ def _parse_optim_args(text: str | Mapping[str, Any] | None) -> dict[str, Any]:
         try:
             parsed[argument] = ast.literal_eval(value)
         except (ValueError, SyntaxError):
-            if value.lower() not in _WORDS and argument != "nonfinite":
+            if value.lower() not in _WORDS and argument not in ("nonfinite", "adjust_lr_fn"):
                 # Passed on as a string, a mistyped "fales" would count as true.
                 raise ValueError(f"optim_args: {argument}={value} is not a number, true, false or none") from None
             parsed[argument] = _WORDS.get(value.lower(), value)
@@ -103,11 +122,11 @@ def _parse_optim_args(text: str | Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _add_betas(args: TrainingArguments, defaults: dict[str, Any], kwargs: dict[str, Any]) -> None:
-    if "betas" not in defaults or "betas" in kwargs:
+    if (name := _adams("betas", defaults)) not in defaults or name in kwargs:
         return
-    betas = (args.adam_beta1, args.adam_beta2, *defaults["betas"][2:])
+    betas = (args.adam_beta1, args.adam_beta2, *defaults[name][2:])
     # Trainer's own AdEMAMix reads beta1, beta2 and beta3 from optim_args.
-    kwargs["betas"] = tuple(kwargs.pop(f"beta{number}", beta) for number, beta in enumerate(betas, start=1))
+    kwargs[name] = tuple(kwargs.pop(f"beta{number}", beta) for number, beta in enumerate(betas, start=1))
 
 
 def _refuse_schedule(args: TrainingArguments, chosen: Collection[str]) -> None:
@@ -124,13 +143,14 @@ def unused_flags(
 ) -> Iterator[str]:
     """A message for each training argument in `chosen` that has no effect on `cls(**kwargs)`."""
     defaults = _defaults(cls)
-    betas = kwargs.get("betas", (None, None))
+    betas, eps = _adams("betas", defaults), _adams("eps", defaults)
+    beta1, beta2, *_ = kwargs.get(betas, (None, None))
     # Each flag, the value in effect, and the rule's arguments that the user may have meant.
     for flag, in_effect, related in (
         ("learning_rate", kwargs.get("lr"), ("lr",)),
-        ("adam_beta1", betas[0], ("betas", "momentum", "beta1")),
-        ("adam_beta2", betas[1], ("betas", "alpha", "decay_rate")),
-        ("adam_epsilon", kwargs.get("eps"), ("eps",)),
+        ("adam_beta1", beta1, (betas, "momentum", "beta1")),
+        ("adam_beta2", beta2, (betas, "alpha", "decay_rate")),
+        ("adam_epsilon", kwargs.get(eps), (eps,)),
     ):
         value = getattr(args, flag)
         if flag not in chosen or in_effect == value:

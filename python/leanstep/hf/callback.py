@@ -20,7 +20,7 @@ class HealthCallback(TrainerCallback):
     It also gives the optimizer the parameters' names, which Trainer leaves out, so that warnings can use them.
 
     Args:
-        audit: False logs only health(), which is all that LAMB, LARS and Adafactor allow.
+        audit: False logs only health(), for an optimizer that ``Audit`` cannot follow.
         **audit_options: the keywords of ``leanstep.Audit``.
 
     Example:

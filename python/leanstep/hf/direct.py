@@ -10,10 +10,13 @@ from leanstep.hf import names
 from leanstep.hf.arguments import OptimizerSpec, changed_flags, configure
 
 if TYPE_CHECKING:
+    import torch
     from transformers import TrainingArguments
 
 
-def optimizer(training_args: TrainingArguments, name: str | None = None, **kw: Any) -> OptimizerSpec:
+def optimizer(
+    training_args: TrainingArguments, name: str | None = None, *, model: torch.nn.Module | None = None, **kw: Any
+) -> OptimizerSpec:
     """Return the value for Trainer's `optimizer_cls_and_kwargs`. For a trainer without that keyword, use `register`.
 
     >>> Trainer(model, args, optimizer_cls_and_kwargs=leanstep.hf.optimizer(args, "adamw"))  # doctest: +SKIP
@@ -25,6 +28,7 @@ def optimizer(training_args: TrainingArguments, name: str | None = None, **kw: A
         name: a key of `leanstep.optim.OPTIMIZERS`, with or without the prefix `leanstep_`. By default it is the
             algorithm that `training_args.optim` names, or AdamW if leanstep does not have that one. A warning says
             when the algorithm or the width of the state is not what `optim` names.
+        model: the one that is trained. Only Muon needs it, to find its embeddings and output layer.
         **kw: further arguments of the optimizer, such as `state_bits=32`.
 
     Raises:
@@ -35,7 +39,7 @@ def optimizer(training_args: TrainingArguments, name: str | None = None, **kw: A
     optim, changed = names.text_of(training_args.optim), changed_flags(training_args)
     algorithm = names.algorithm_of(optim)
     name = (name or algorithm or "adamw").lower().removeprefix(names.PREFIX)
-    cls, kwargs = configure(training_args, name, kw, changed)
+    cls, kwargs = configure(training_args, name, kw, changed, model)
     bits = kwargs.get("state_bits", 8)
     if "optim" in changed and (algorithm != name or names.bits_of(optim) not in (None, bits)):
         warnings.warn(

@@ -23,6 +23,7 @@ def text_of(optim: object) -> str:
 def algorithm_of(optim: str) -> str | None:
     """The key in `OPTIMIZERS` of the algorithm that a name asks for, or None if leanstep does not have it."""
     key = "".join(word for word in optim.removeprefix(PREFIX).split("_") if word not in _IMPLEMENTATIONS)
+    key = "adamwschedulefree" if key == "schedulefreeadamw" else key  # Trainer's own name has the other order
     return key if key in OPTIMIZERS else None
 
 

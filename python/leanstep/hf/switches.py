@@ -1,14 +1,19 @@
-"""The two entries of `optim_args` that are functions of an optimizer, and not keywords of its class."""
+"""What building an optimizer takes beyond calling its class.
+
+Two entries of `optim_args` are switches: functions of an optimizer, and not keywords. And Muon needs other groups.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from leanstep._groups import Group, params_of
 from leanstep.backward import BackwardHandle, OffloadHandle
 from leanstep.backward.hooks import GradientHooks
+from leanstep.optim.muon import Muon, without_outer_layers
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -41,18 +46,19 @@ def check_switches(args: TrainingArguments, kwargs: Mapping[str, Any]) -> None:
         )
 
 
-def taking_switches(cls: type[torch.optim.Optimizer], kwargs: Mapping[str, Any]) -> type[torch.optim.Optimizer]:
-    """What to give Trainer as the class, so that it can be called with these keywords."""
-    return cls if SWITCHES.keys().isdisjoint(kwargs) else _builder(cls)
+def class_for_trainer(
+    cls: Any, kwargs: Mapping[str, Any], model: torch.nn.Module | None
+) -> type[torch.optim.Optimizer]:
+    """What to give Trainer as the class, so that it can be called with Trainer's groups and these keywords."""
+    if SWITCHES.keys().isdisjoint(kwargs) and cls is not Muon:
+        return cast(type[torch.optim.Optimizer], cls)
 
-
-def _builder(cls: Any) -> type[torch.optim.Optimizer]:
     class Builder(torch.optim.Optimizer):
         """Calling it gives an instance of `cls`. Trainer takes nothing but a subclass of Optimizer."""
 
-        def __new__(_, params: Any, **kwargs: Any) -> Any:
+        def __new__(_, groups: Any, **kwargs: Any) -> Any:
             chosen = [handle for name, handle in SWITCHES.items() if kwargs.pop(name, False)]
-            optimizer = cls(params, **kwargs)
+            optimizer = cls(_for_muon(groups, model) if cls is Muon else groups, **kwargs)
             for kind in chosen:
                 if isinstance(handle := kind(optimizer), BackwardHandle):
                     handle.only_for_accelerate = True
@@ -60,3 +66,12 @@ def _builder(cls: Any) -> type[torch.optim.Optimizer]:
 
     Builder.__name__ = cls.__name__
     return Builder
+
+
+def _for_muon(groups: Sequence[Group], model: torch.nn.Module | None) -> list[Group]:
+    if model is None or {*map(id, model.parameters())}.isdisjoint(map(id, params_of(groups))):
+        raise ValueError(
+            "Muon needs the model that is being trained, to find its embeddings and output layer. Pass model= to "
+            'leanstep.hf.optimizer, or call leanstep.hf.register() and set optim="leanstep_muon"'
+        )
+    return without_outer_layers(groups, model)

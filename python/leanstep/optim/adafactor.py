@@ -6,7 +6,6 @@ import math
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
@@ -14,8 +13,8 @@ from typing_extensions import Unpack
 from leanstep._groups import Group, Number
 from leanstep._shards import is_dtensor
 from leanstep.optim.base import Optimizer
-from leanstep.optim.reference import Reference, Table, average
-from leanstep.optim.settings import Common, is_used
+from leanstep.optim.reference import Reference, Table, average, factored
+from leanstep.optim.settings import Common, is_used, named_eps
 
 _VALID_SETTINGS = """Adafactor's step size is one of:
   fixed              Adafactor(params, lr=1e-3), or Adafactor.for_t5(params)
@@ -25,9 +24,7 @@ _VALID_SETTINGS = """Adafactor's step size is one of:
 
 def exact_adafactor(w: Tensor, g: Tensor, t: Tensor, moments: Table, o: Table) -> Tensor:
     v = moments["v"] = average(moments["v"], g * g + o["eps1"], 1 - t ** o["decay_rate"])
-    if v.ndim == 2:
-        v = torch.outer(v.mean(1), v.mean(0)) / v.mean()
-    update = g / v.sqrt()
+    update = g / factored(v).sqrt()
     update = update / (update.square().mean().sqrt() / o["clip_threshold"]).clamp(min=1)
     update = moments["m"] = average(moments["m"], update, o["beta1"])
     return -o["lr"] * (update + o["weight_decay"] * w)
@@ -103,13 +100,8 @@ class Adafactor(Optimizer):
         group["lr"] = _step_size(group, 1)  # a number, for schedulers and loggers
 
     def _derived_options(self, group: Group) -> dict[str, Number]:
-        if not hasattr(group["eps"], "__len__") or len(group["eps"]) != 2:
-            raise ValueError(f"eps is {group['eps']!r}, but Adafactor's is a pair such as (1e-30, 1e-3)")
-        derived = {
-            "eps1": group["eps"][0],
-            "eps2": group["eps"][1],
-            "beta1": 0 if group["beta1"] is None else group["beta1"],
-        }
+        derived = named_eps(group, "Adafactor's is a pair such as (1e-30, 1e-3)")
+        derived["beta1"] = 0 if group["beta1"] is None else group["beta1"]
         if group["relative_step"]:  # the kernel asks only whether it is zero
             derived["lr"] = 1 if group["lr"] is None else group["lr"]
         return derived

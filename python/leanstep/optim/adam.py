@@ -7,8 +7,10 @@ from typing_extensions import Unpack
 
 from leanstep._groups import Group, Number
 from leanstep.optim.base import Optimizer
-from leanstep.optim.reference import Reference, Table, average
+from leanstep.optim.reference import Reference, Table, average, with_caution
 from leanstep.optim.settings import Common, named_betas, needs_wide_momentum
+
+_FORMS = ({"amsgrad": False}, {"amsgrad": True}, {"cautious": True})
 
 
 def exact_adam(w: Tensor, g: Tensor, t: Tensor, moments: Table, o: Table) -> Tensor:
@@ -18,7 +20,7 @@ def exact_adam(w: Tensor, g: Tensor, t: Tensor, moments: Table, o: Table) -> Ten
     v = moments["exp_avg_sq"] = average(moments["exp_avg_sq"], g * g, o["beta2"])
     v = moments["max_exp_avg_sq"] = torch.maximum(moments["max_exp_avg_sq"] * o["amsgrad"], v)
     direction = m / (1 - o["beta1"] ** t) / ((v / (1 - o["beta2"] ** t)).sqrt() + o["eps"])
-    return -o["lr"] * torch.addcmul(direction, decoupled, w)
+    return -o["lr"] * torch.addcmul(with_caution(direction, g, o), decoupled, w)
 
 
 class Adam(Optimizer):
@@ -28,14 +30,14 @@ class Adam(Optimizer):
 
         m = β₁ m + (1 − β₁) g        v = β₂ v + (1 − β₂) g²        w −= lr · m̂ / (√v̂ + eps)
 
-    ``weight_decay`` is added to the gradient unless ``decoupled_weight_decay`` is set.
+    ``weight_decay`` is added to the gradient unless ``decoupled_weight_decay`` is set. For ``cautious``, see AdamW.
 
     Example:
         >>> opt = leanstep.Adam(model.parameters(), lr=1e-4)
     """
 
     rule = "adam"
-    reference = Reference(exact_adam, [{"lr": 0.02, "betas": (0.8, 0.95), "amsgrad": on} for on in (False, True)])
+    reference = Reference(exact_adam, [{"lr": 0.02, "betas": (0.8, 0.95), **form} for form in _FORMS])
 
     def __init__(
         self,
@@ -47,12 +49,15 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = False,
+        cautious: bool = False,
         **common: Unpack[Common],
     ) -> None:
         super().__init__(params, locals(), common)
 
     def _derived_options(self, group: Group) -> dict[str, Number]:
-        return named_betas(group)
+        derived = named_betas(group)
+        derived["cautious"] = group.get("cautious", False)
+        return derived
 
     def _variant(self, group: Group) -> tuple[int, ...]:
         return needs_wide_momentum(group["betas"]), group["amsgrad"]
@@ -65,12 +70,16 @@ class AdamW(Adam):
 
         w −= lr · (m̂ / (√v̂ + eps) + weight_decay · w)
 
+    Args:
+        cautious: steps only where m has the gradient's sign, and divides by the share of the tensor where it has (Liang
+            et al., 2024), as timm's ``caution`` does.
+
     Example:
         >>> opt = leanstep.AdamW(model.parameters(), lr=4e-5)
     """
 
     # Under these betas the first moment takes 16 bits.
-    reference = Reference(exact_adam, [{"lr": 0.02, "betas": (0.9, 0.5), "amsgrad": on} for on in (False, True)])
+    reference = Reference(exact_adam, [{"lr": 0.02, "betas": (0.9, 0.5), **form} for form in _FORMS])
 
     def __init__(
         self,
@@ -82,8 +91,17 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = True,
+        cautious: bool = False,
         **common: Unpack[Common],
     ) -> None:
         super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=decoupled_weight_decay, **common
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            decoupled_weight_decay=decoupled_weight_decay,
+            cautious=cautious,
+            **common,
         )

@@ -185,7 +185,7 @@ class Optimizer(FlatBuffers):
 
     def state_dict(self) -> dict[str, Any]:
         """The state as it is stored. For another library's optimizer, use ``export_state_dict``."""
-        self.review_edits()
+        self._before_saving()
         saved = super().state_dict()
         if "param_groups" in saved:  # a hook may return anything
             saved["param_groups"] = [checkpoint.as_saved(group, self.rule) for group in saved["param_groups"]]
@@ -217,5 +217,5 @@ class Optimizer(FlatBuffers):
         """A copy of the state in fp32, for ``load_state_dict`` of the optimizer that this class follows."""
         if layout != "torch":
             raise ValueError(f'there is no layout {layout!r}. Use "torch", or state_dict() for leanstep\'s own')
-        self.review_edits()
+        self._before_saving()
         return checkpoint.export(self.state, self._as_target())

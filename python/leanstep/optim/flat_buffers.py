@@ -9,7 +9,6 @@ from types import MappingProxyType
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from leanstep import _torch
@@ -66,18 +65,13 @@ class FlatBuffers(ManagedState):
         return None if settings["nonfinite"] == "skip_element" else f'nonfinite="{settings["nonfinite"]}"'
 
     def _needs_whole_tensors(self, group: Group) -> bool:
-        """LAMB and LARS take no norms in a group without weight decay, unless they are told to."""
-        if self.reference.elementwise:
-            return False
-        options = dict(zip(self.option_names, self.option_values(group), strict=True))
-        decay = options.get("weight_decay")
-        return bool(options.get("always_adapt", True) or isinstance(decay, Tensor) or decay)
+        return not self.is_elementwise(group)
 
     def _wrong_rule(self, wrapper: str) -> ValueError:
         return ValueError(
-            f"{type(self).__name__} needs each parameter whole, for its norms or its rows and columns, but {wrapper} "
+            f"{type(self).__name__} needs each parameter whole, for its sums or its rows and columns, but {wrapper} "
             f"gives it flat slices that mix parameters. {_UNCHANGED}. Use FSDP2 (fully_shard) or "
-            "ZeroRedundancyOptimizer, or an element-wise optimizer such as AdamW or Lion"
+            "ZeroRedundancyOptimizer, or an element-wise optimizer such as AdamW or Lion, without cautious"
         )
 
     def _wrappings(self, groups: Iterable[Group]) -> list[_torch.Wrapping | None]:

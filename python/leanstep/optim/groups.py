@@ -7,7 +7,7 @@ import torch
 
 from leanstep import _native, _shards, _state, checkpoint
 from leanstep._devices import require_kernels
-from leanstep._groups import Group, Member, Number, check_shared, member_of, offloads, storage_of, with_positions
+from leanstep._groups import ONLY_WHILE_SET, Group, Member, Number, check_shared, member_of, storage_of, with_positions
 from leanstep._torch import OptimizerBase
 from leanstep.optim import settings
 from leanstep.optim.reference import Reference
@@ -55,6 +55,10 @@ class CheckedGroups(OptimizerBase):
         derived = self._derived_options(group)
         return [derived[name] if name in derived else group[name] for name in self.option_names]
 
+    def is_elementwise(self, group: Group) -> bool:
+        """Whether each weight's step depends on that weight alone, apart from clipping."""
+        return _native.is_elementwise(self.rule, self.option_values(group), storage_of(group))
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         first, group = with_positions(self.param_groups)[-1]
@@ -69,8 +73,9 @@ class CheckedGroups(OptimizerBase):
         except Exception:
             self.param_groups.pop()
             raise
-        if not offloads(group):
-            group.pop("offload_state", None)
+        for name in ONLY_WHILE_SET:
+            if not group.get(name):
+                group.pop(name, None)
         group.update(checkpoint.stamp(self.rule))
 
     def _check_group(self, group: Group) -> None:

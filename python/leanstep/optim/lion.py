@@ -6,14 +6,14 @@ from typing_extensions import Unpack
 
 from leanstep._groups import Group, Number
 from leanstep.optim.base import Optimizer
-from leanstep.optim.reference import Reference, Table, average
+from leanstep.optim.reference import Reference, Table, average, with_caution
 from leanstep.optim.settings import Common, named_betas
 
 
 def exact_lion(w: Tensor, g: Tensor, t: Tensor, moments: Table, o: Table) -> Tensor:
     direction = average(moments["exp_avg"], g, o["beta1"]).sign()
     moments["exp_avg"] = average(moments["exp_avg"], g, o["beta2"])
-    return -o["lr"] * (direction + o["weight_decay"] * w)
+    return -o["lr"] * (with_caution(direction, g, o) + o["weight_decay"] * w)
 
 
 class Lion(Optimizer):
@@ -23,6 +23,9 @@ class Lion(Optimizer):
 
         w −= lr · (sign(β₁ m + (1 − β₁) g) + weight_decay · w)        m = β₂ m + (1 − β₂) g
 
+    Args:
+        cautious: steps only where the sign is the gradient's: see AdamW.
+
     Example:
         >>> opt = leanstep.Lion(model.parameters(), lr=1e-5, weight_decay=0.1)
     """
@@ -30,7 +33,10 @@ class Lion(Optimizer):
     rule = "lion"
     # The audit's limits are wide, because one flipped sign in a hundred is already a distance of 0.2.
     reference = Reference(
-        exact_lion, [{"lr": 0.015, "betas": (0.8, 0.6)}], audit_limits=(0.5, 0.1), four_bit_audit_limits=(1.1, 0.5)
+        exact_lion,
+        [{"lr": 0.015, "betas": (0.8, 0.6), **form} for form in ({}, {"cautious": True})],
+        audit_limits=(0.5, 0.1),
+        four_bit_audit_limits=(1.1, 0.5),
     )
 
     def __init__(
@@ -39,9 +45,13 @@ class Lion(Optimizer):
         lr: Number = 1e-4,
         betas: tuple[Number, Number] = (0.9, 0.99),
         weight_decay: float = 0.0,
+        *,
+        cautious: bool = False,
         **common: Unpack[Common],
     ) -> None:
         super().__init__(params, locals(), common)
 
     def _derived_options(self, group: Group) -> dict[str, Number]:
-        return named_betas(group)
+        derived = named_betas(group)
+        derived["cautious"] = group.get("cautious", False)
+        return derived

@@ -99,6 +99,14 @@ def named_betas(group: Mapping[str, Any], count: int = 2) -> dict[str, Number]:
     return named if count == 2 else {**named, "beta3": betas[2]}
 
 
+def named_eps(group: Mapping[str, Any], expected: str) -> dict[str, Number]:
+    """A pair as the options eps1 and eps2."""
+    eps = group["eps"]
+    if not hasattr(eps, "__len__") or len(eps) != 2:
+        raise ValueError(f"eps is {eps!r}, but {expected}")
+    return {"eps1": eps[0], "eps2": eps[1]}
+
+
 def is_used(value: Number | None) -> int:
     """1 if a momentum of this size needs a buffer. A tensor could become anything."""
     if isinstance(value, Tensor):

@@ -23,7 +23,7 @@ class ManagedState(CheckedGroups):
     """The part of ``leanstep.Optimizer`` that holds state, and does not step."""
 
     def __getstate__(self) -> dict[str, Any]:
-        self.review_edits()
+        self._before_saving()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -44,6 +44,10 @@ class ManagedState(CheckedGroups):
 
     def after_step(self) -> None:
         """For subclasses. It runs as plain Python, also under torch.compile."""
+
+    def _before_saving(self) -> None:
+        """Brings the state and the groups up to date, or raises."""
+        self.review_edits()
 
     def _replace(self, param: Tensor, new: _state.State) -> None:
         """The dict stays the same one, since other code may hold it."""

@@ -1,14 +1,9 @@
 """Checkpoints of every format that has been released, which every later version must load and continue from."""
 
-import functools
-import io
-import lzma
-from pathlib import Path
-
 import pytest
 import torch
 from checkpoint_tools import allowed_share, assert_same_moves
-from fixtures.write_format import EVERY, STEPS, make_params, take_steps
+from fixtures.write_format import EVERY, STEPS, make_params, saved_records, take_steps
 
 import leanstep
 import reference
@@ -16,27 +11,24 @@ from leanstep.checkpoint import FORMAT_VERSION
 from support.cases import CASES
 from support.runs import clone_params
 
-VERSIONS = range(1, FORMAT_VERSION + 1)
-
-
-@functools.cache
-def records(version):
-    packed = (Path(__file__).with_name("fixtures") / f"format-{version}.pt.xz").read_bytes()
-    return torch.load(io.BytesIO(lzma.decompress(packed)), weights_only=True)
+RECORDS = {
+    f"{version}-{name}": record
+    for version in range(1, FORMAT_VERSION + 1)
+    for name, record in saved_records(version).items()
+}
 
 
 def over_records(half_weights):
     chosen = [
-        pytest.param(record, id=f"{version}-{name}")
-        for version in VERSIONS
-        for name, record in records(version).items()
+        pytest.param(record, id=name)
+        for name, record in RECORDS.items()
         if (record["weights"] is not None) == half_weights
     ]
     return pytest.mark.parametrize("record", chosen)
 
 
 def loaded(record, params):
-    opt = getattr(leanstep, record["optimizer"])(params, **record["storage"])
+    opt = getattr(leanstep, record["optimizer"])(params, lr=1.0, **record["storage"])
     opt.load_state_dict(record["state_dict"])
     return opt
 
@@ -50,7 +42,7 @@ def exact_run(record, dtype):
 
 
 def test_every_optimizer_and_state_format_has_a_fixture():
-    saved = [record for version in VERSIONS for record in records(version).values()]
+    saved = RECORDS.values()
     assert {record["optimizer"] for record in saved} >= {case.optimizer for case in CASES}
     states = [state for record in saved for state in record["state_dict"]["state"].values()]
     assert set("".join(str(state["formats"]) for state in states)) >= set("12345678")

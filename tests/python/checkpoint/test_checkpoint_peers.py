@@ -1,5 +1,7 @@
 """Switching from and to torch.optim, transformers, timm and lion-pytorch, with state that they wrote or read."""
 
+import functools
+
 import pytest
 import torch
 from checkpoint_tools import allowed_share, assert_same_moves, everything, laid_out, new_params, refused, through_a_file
@@ -7,7 +9,10 @@ from checkpoint_tools import allowed_share, assert_same_moves, everything, laid_
 import leanstep
 from support.cases import BY_ID, CASES, every_case, every_state_format, over
 from support.peers import require_oracle
-from support.runs import assert_identical, clone_params, params_of, run, set_grads
+from support.runs import assert_identical, clone_params, in_train_mode, params_of, run, set_grads
+
+# test_muon.py and test_cautious.py have the others, whose peers take other parameters or arguments.
+with_a_peer = over(case for case in CASES if case.optimizer != "Muon" and "cautious" not in case.options)
 
 
 def followed(optimizer):
@@ -19,7 +24,12 @@ def followed(optimizer):
 
 def build_peer(case, params):
     fixed = {"relative_step": False, "scale_parameter": False} if case.optimizer == "Adafactor" else {}
-    return followed(case.optimizer)(params, **case.options, **fixed)
+    return in_train_mode(followed(case.optimizer)(params, **case.options, **fixed))
+
+
+def plain(cls, **options):
+    """Builds it with other options than any case has. CAME needs an lr."""
+    return functools.partial(cls, **options, **({"lr": 1.0} if cls.__name__ == "CAME" else {}))
 
 
 def assert_takes_over(first, build, share, steps=5):
@@ -32,29 +42,30 @@ def assert_takes_over(first, build, share, steps=5):
     return second
 
 
-@every_case
+@with_a_peer
 @every_state_format
 def test_a_peers_run_goes_on_in_leanstep(case, state_bits):
     theirs = run(build_peer(case, new_params()), 5)
     cls = getattr(leanstep, case.optimizer)
-    assert_takes_over(theirs, lambda ps: cls(ps, state_bits=state_bits), allowed_share(case.optimizer, state_bits))
+    assert_takes_over(theirs, plain(cls, state_bits=state_bits), allowed_share(case.optimizer, state_bits))
 
 
-@every_case
+@with_a_peer
 @every_state_format
 def test_an_exported_run_goes_on_in_the_peer(case, state_bits):
     ours = run(case.build(new_params(channels_last=True), state_bits=state_bits), 5)
-    assert_takes_over(ours, followed(case.optimizer), allowed_share(case.optimizer, state_bits))
+    assert_takes_over(ours, plain(followed(case.optimizer)), allowed_share(case.optimizer, state_bits))
 
 
 @every_case
 def test_an_export_is_an_fp32_copy_that_leanstep_reads_back(case, device):
     ours = run(case.build(new_params(device)), 3)
     before, exported = everything(ours), ours.export_state_dict("torch")
-    back = getattr(leanstep, case.optimizer)(clone_params(params_of(ours)), state_bits=32)
+    back = plain(getattr(leanstep, case.optimizer), state_bits=32)(clone_params(params_of(ours)))
     back.load_state_dict(exported)
     for p, q in zip(params_of(back), params_of(ours), strict=True):
-        torch.testing.assert_close(back.moments(p), ours.moments(q), rtol=1e-4, atol=0)
+        rounding_of_z = 1e-7 if case.optimizer == "AdamWScheduleFree" else 0
+        torch.testing.assert_close(back.moments(p), ours.moments(q), rtol=1e-4, atol=rounding_of_z)
     for state in exported["state"].values():
         for tensor in filter(torch.is_tensor, state.values()):
             assert (tensor.dtype, tensor.device.type) == (torch.float32, "cpu")
@@ -62,12 +73,12 @@ def test_an_export_is_an_fp32_copy_that_leanstep_reads_back(case, device):
     assert_identical(everything(ours), before)
 
 
-@every_case
+@with_a_peer
 def test_an_empty_state_goes_both_ways(case):
     cls = getattr(leanstep, case.optimizer)
     share = allowed_share(case.optimizer, 32)
-    assert_takes_over(build_peer(case, new_params()), lambda params: cls(params, state_bits=32), share, steps=0)
-    assert_takes_over(case.build(new_params(), state_bits=32), followed(case.optimizer), share, steps=0)
+    assert_takes_over(build_peer(case, new_params()), plain(cls, state_bits=32), share, steps=0)
+    assert_takes_over(case.build(new_params(), state_bits=32), plain(followed(case.optimizer)), share, steps=0)
 
 
 @over([case for case in CASES if case.id in ("adamw", "sgd-momentum", "lion", "lamb", "lars-momentum", "adagrad")])

@@ -7,6 +7,7 @@ from checkpoint_tools import assert_same_moves, new_params, through_a_file
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from support.cases import every_case_and_four_bits, over
+from support.peers import require_oracle
 from support.runs import assert_identical, clone_params, params_of, run
 
 IN_TORCH = ["adam", "adamw", "adamw-amsgrad", "sgd-momentum", "sgd-nesterov", "rmsprop", "rmsprop-momentum", "adagrad"]
@@ -65,3 +66,12 @@ def test_leanstep_keeps_its_own_options(case):
         group = opt.param_groups[0]
         assert group["maximize"] is True
         assert [group[name] for name in ("fused", "foreach", "differentiable")] == [None, None, False]
+
+
+@over(["prodigy", "schedule-free", "came"])
+def test_the_library_that_a_class_follows_does_not_step_on_codes(case):
+    theirs = require_oracle(case.optimizer)(new_params(), **case.options)
+    theirs.load_state_dict(run(case.build(new_params()), 1).state_dict())
+    with pytest.raises((KeyError, TypeError)):
+        run(theirs, 1)
+    assert_identical(params_of(theirs), new_params())

@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from checkpoint_tools import new_params
-from test_checkpoint_fixtures import records
-from test_checkpoint_peers import build_peer
+from fixtures.write_format import saved_records
+from test_checkpoint_peers import build_peer, plain, with_a_peer
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import leanstep
 from leanstep import cli
-from support.cases import BY_ID, CASES, every_case, every_case_and_four_bits, over
+from support.cases import BY_ID, CASES, over
 from support.convert import convert
 from support.memory import peak_growth
 from support.runs import assert_identical, clone_params, make_params, params_of, run
@@ -40,20 +40,22 @@ def strides(saved):
     return [[each.stride() for each in state.values() if torch.is_tensor(each)] for state in saved["state"].values()]
 
 
-@every_case
+@with_a_peer
 def test_another_librarys_state_becomes_what_loading_it_gives(case, converted):
+    if case.optimizer == "AdamWScheduleFree":
+        pytest.skip("it needs the weights, and test_schedule_free.py checks that it says so")
     follows_weight = case.optimizer not in ("AdEMAMix", "SGD", "LARS")  # in its strides, which are all there is to see
     theirs = run(build_peer(case, new_params(channels_last=follows_weight)), 3)
-    expected = loaded_by(getattr(leanstep, case.optimizer)(params_of(theirs)), theirs.state_dict())
+    expected = loaded_by(plain(getattr(leanstep, case.optimizer))(params_of(theirs)), theirs.state_dict())
     assert_identical(converted(theirs.state_dict()), expected)
 
 
-@every_case_and_four_bits
+@over(case for case in BY_ID.values() if case.optimizer != "AdamWScheduleFree")
 def test_leansteps_state_becomes_what_exporting_it_gives(case, converted):
     ours = run(case.build(new_params(dtype=torch.bfloat16, channels_last=True), master_bits=24), 3)
     actual, expected = converted(ours.state_dict(), "--to", "torch"), ours.export_state_dict("torch")
     assert_identical(actual, expected)
-    assert strides(actual) == strides(expected) or case.optimizer == "Adafactor"  # whose state is always row-major
+    assert strides(actual) == strides(expected) or case.optimizer in ("Adafactor", "CAME")  # always row-major
 
 
 @over(["adamw", "lion", "sgd-momentum"])
@@ -129,7 +131,7 @@ def test_a_weight_that_is_listed_twice_or_has_no_state(converted):
 
 
 def test_every_released_checkpoint_is_kept_as_it_is(converted):
-    saved = [record["state_dict"] for record in records(1).values()]
+    saved = [record["state_dict"] for record in saved_records(1).values()]
     assert_identical([each["state"] for each in converted(saved)], [each["state"] for each in saved])
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import leanstep
 from support.cases import BY_ID, every_case_and_four_bits, over
-from support.runs import assert_identical, noise, relative_error
+from support.runs import assert_identical, noise, params_of, relative_error
 
 NORMED = ["lamb", "lars-momentum", "adafactor-momentum"]
 
@@ -233,3 +233,62 @@ def check_offloading():
 
 def test_offloaded_weights_keep_their_state_and_exchange_through_the_gpu(ranks):
     assert ranks(2, check_offloading) == [4, 4]  # the gradients' norm, column sums, the updates' norms, the skip count
+
+
+def check_eval_mode():
+    opt, twin_opt = (run_both(BY_ID["schedule-free"], torch.bfloat16, master_bits=24)[3] for _ in range(2))
+    opt.eval()
+    for p, y in zip(params_of(opt), params_of(twin_opt), strict=True):
+        lead = twin_opt.moments(y)["z_minus_y"]
+        torch.testing.assert_close(p.to_local().float(), y.to_local().float() - lead / 9, rtol=2**-7, atol=1e-6)
+    assert not torch.equal(whole(params_of(opt)[0]), whole(params_of(twin_opt)[0]))
+
+
+def test_schedule_free_moves_each_shard_to_eval_mode(ranks):
+    ranks(2, check_eval_mode)
+
+
+def check_evaluation_between_steps():
+    """After a forward pass, the root module holds gathered weights until a backward pass or `reshard`."""
+    model, twin = sharded(Weights()), Weights()
+    losses = []
+    for each in (model, twin):
+        opt = BY_ID["schedule-free"].build(each.parameters(), state_bits=32)
+        for step in range(4):
+            backward(each, step, own_batch=False)
+            opt.step()
+        opt.eval()
+        with torch.no_grad():
+            losses.append(each(0).item())
+            if each is model:
+                model.reshard()
+            opt.train()
+            losses.append(each(0).item())
+    assert losses[:2] == losses[2:]
+    assert losses[0] != losses[1]
+
+
+def test_schedule_free_evaluates_between_steps_as_the_unsharded_run_does(ranks):
+    ranks(2, check_evaluation_between_steps)
+
+
+def check_prodigy(shape):
+    """Under one gradient d grows at every step, and a rank that summed alone would soon have another."""
+    model, twin = sharded(Weights(), *shape), Weights()
+    opt = leanstep.Prodigy(model.parameters(), d0=1e-3, state_bits=32, fsdp_in_use=True)
+    twin_opt = leanstep.Prodigy(twin.parameters(), d0=1e-3, state_bits=32)
+    for each in (model, twin):
+        backward(each, 0, own_batch=False)
+    for _ in range(6):
+        opt.step()
+        twin_opt.step()
+    for name in ("d", "d_denom"):
+        assert opt.param_groups[0][name] == pytest.approx(twin_opt.param_groups[0][name], rel=1e-5)
+    assert opt.param_groups[0]["d"] > 1e-2
+    with pytest.raises(TypeError, match="slice_p cannot sample a sharded weight"):
+        leanstep.Prodigy(model.parameters(), slice_p=11).step()
+
+
+@pytest.mark.parametrize(("world", "shape"), [(2, ()), (4, (2, 2))], ids=["sharded", "hybrid"])
+def test_prodigys_sums_count_every_shard_once(ranks, world, shape):
+    ranks(world, check_prodigy, shape)

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,14 +12,16 @@ from rank_models import SHAPES, Weights, backward, weights_of
 from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
-from support.cases import every_case, over
+from leanstep._runtime import transit
+from support.cases import BY_ID, every_case, over
 from support.runs import assert_identical, relative_error, snapshot
 
 
 def zero(case, model, **options):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    return ZeroRedundancyOptimizer(model.parameters(), getattr(leanstep, case.optimizer), **case.options, **options)
+    cls = getattr(leanstep, case.optimizer)
+    return ZeroRedundancyOptimizer(model.parameters(), cls, **case.options, **case.storage, **options)
 
 
 def train(model, opt, steps, start=0):
@@ -53,7 +56,7 @@ def check_zero_equals_one_optimizer(case, shapes):
         assert relative_error(p, q, first) <= 1e-5
 
 
-@over(["sgd-momentum", "adamw", "lamb", "lars", "adafactor"])
+@over(["sgd-momentum", "adamw", "lamb", "lars", "adafactor", "muon", "prodigy", "came"])
 @pytest.mark.parametrize("shapes", [SHAPES, SHAPES[:1]], ids=["several", "a-rank-without-parameters"])
 def test_zero_clips_by_the_norm_over_all_ranks_without_being_told(ranks, case, shapes):
     ranks(2, check_zero_equals_one_optimizer, case, shapes)
@@ -129,7 +132,7 @@ def check_zero_resumes(case, path, wrapped):
     return continue_run(model, opt)
 
 
-@over(["adamw", "lion", "adafactor-momentum"])
+@over(["adamw", "lion", "adafactor-momentum", "came"])
 def test_a_consolidated_checkpoint_resumes_bit_for_bit_on_any_number_of_ranks(ranks, case, tmp_path):
     pytest.importorskip("numpy")  # torch sends objects through it
     path = tmp_path / "zero.pt"
@@ -137,6 +140,40 @@ def test_a_consolidated_checkpoint_resumes_bit_for_bit_on_any_number_of_ranks(ra
     for world, wrapped in ((2, True), (3, True), (1, False)):
         for weights in ranks(world, check_zero_resumes, case, path, wrapped):
             assert_identical(weights, expected)
+
+
+def check_saving_leaves_prodigys_estimate():
+    """No copy of d ever arrives by itself, as when the host is far ahead of a GPU."""
+    estimates = []
+    for saves in (False, True):
+        model = Weights()
+        opt = zero(BY_ID["prodigy"], model)
+        backward(model, 0, own_batch=False)
+        with mock.patch.object(transit.HostCopy, "has_arrived", return_value=False):
+            for step in range(6):
+                opt.step()
+                if saves or step == 5:
+                    opt.consolidate_state_dict(to=dist.get_world_size() - 1)
+        estimates.append({name: opt.param_groups[0][name] for name in ("d", "d_numerator", "k")})
+    assert estimates[0] == estimates[1]
+    assert estimates[0]["k"] == 6
+    return estimates[0]
+
+
+def test_saving_under_zero_keeps_prodigys_latest_estimate(ranks):
+    pytest.importorskip("numpy")
+    first, second = ranks(2, check_saving_leaves_prodigys_estimate)
+    assert first == second
+    assert first["d"] > 1e-2
+
+
+def check_schedule_free_is_refused():
+    with pytest.raises(ValueError, match="AdamWScheduleFree cannot work with ZeroRedundancyOptimizer"):
+        zero(BY_ID["schedule-free"], Weights())
+
+
+def test_zero_refuses_schedule_free(ranks):
+    ranks(2, check_schedule_free_is_refused)
 
 
 def check_stepping_in_backward_is_refused(wrap_first):

@@ -10,7 +10,7 @@ import torch
 
 import leanstep
 from leanstep.optim import OPTIMIZERS
-from support.trainer import make_trainer, sweep, train
+from support.trainer import Regression, make_trainer, sweep, train
 
 transformers = pytest.importorskip("transformers")
 
@@ -29,6 +29,10 @@ FLAGS = {
     "lars": COMMON | {"adam_epsilon": 10.0},
     "sgd": COMMON,
     "adafactor": COMMON,
+    "muon": COMMON | BETAS | EPS,
+    "prodigy": COMMON | BETAS | EPS | {"learning_rate": 1.0},
+    "adamwschedulefree": COMMON | BETAS | EPS,
+    "came": COMMON | BETAS,
 }
 
 
@@ -54,7 +58,8 @@ def test_trains_as_trainers_own_optimizer_does(arguments, name, trainers_own, ex
 def test_each_flag_changes_the_weights_or_is_refused(arguments, name):
     def weights(flags):
         args = arguments(max_steps=3, **flags)
-        return train(args, leanstep.hf.optimizer(args, name))
+        model = Regression()
+        return train(args, leanstep.hf.optimizer(args, name, model=model), model=model)
 
     flags = FLAGS[name]
     reference = weights(flags)
@@ -68,9 +73,10 @@ def test_each_flag_changes_the_weights_or_is_refused(arguments, name):
 
 
 @pytest.mark.best_device
-def test_a_checkpoint_resumes_bit_for_bit(arguments, tmp_path):
+@pytest.mark.parametrize("name", ["adamw", "prodigy", "adamwschedulefree", "came"])
+def test_a_checkpoint_resumes_bit_for_bit(arguments, tmp_path, name):
     args = arguments(save_strategy="steps", save_steps=3, **COMMON)
-    spec = leanstep.hf.optimizer(args)
+    spec = leanstep.hf.optimizer(args, name)
     whole = train(args, spec)
     assert torch.equal(train(args, spec, resume=str(tmp_path / "checkpoint-3")), whole)
 

@@ -60,6 +60,13 @@ class Conversion:
         if not saved:
             return {}
         self._name = self._name or self._identify(group, saved)
+        if OPTIMIZERS[self._name].rule == "schedule_free" and not (
+            own.is_stamped(group) and self._flags.to == "leanstep"
+        ):
+            raise ValueError(
+                "schedule-free state can go between libraries only beside its weights. Build the model, and use "
+                "load_state_dict or export_state_dict"
+            )
         self._bytes_before += _bytes_of(saved)
         try:
             flat = bitsandbytes.flattened(saved)
@@ -146,7 +153,8 @@ class Conversion:
         """The state dict of an optimizer over this one weight, after it has loaded the saved group and state."""
         group = {**self._groups[number], "params": [0], "param_names": [name]}
         named = [(name or f"of group {number}", weight.requires_grad_())]
-        opt = OPTIMIZERS[str(self._name)](named, **self._storage(number))
+        required: dict[str, Any] = {"lr": 0.0} if self._name == "came" else {}  # loading replaces it
+        opt = OPTIMIZERS[str(self._name)](named, **required, **self._storage(number))
         live = opt.param_groups[0]
         if sharded and _stays_fp32_when_sharded(weight):
             live["min_quantized_size"] = weight.numel() + 1

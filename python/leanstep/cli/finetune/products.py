@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._torch import TorchDispatchMode
+from leanstep._torch import TorchDispatchMode, multiplies_natively
 
 _PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
 
@@ -32,8 +32,6 @@ class WidenedProducts(TorchDispatchMode):
 
 def products_for(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
     """The context in which to run a model that computes in ``dtype``."""
-    if device.type != "cpu" or dtype == torch.float32:
+    if device.type != "cpu" or dtype == torch.float32 or multiplies_natively(device, dtype):
         return contextlib.nullcontext()
-    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    is_native = getattr(torch.ops.mkldnn, name, None)
-    return contextlib.nullcontext() if is_native is not None and is_native() else WidenedProducts()
+    return WidenedProducts()

@@ -1,0 +1,57 @@
+// The cautious form of an update (Liang et al., 2024), as timm has it.
+//
+//   mask = 1 where u g > 0, else 0        u is the plain update's direction
+//   u = u mask / max(mean(mask), 0.001)
+//
+// The mean needs a pass over the tensor before the step. So this is an update of its own, and the plain one's kernels
+// know nothing of it.
+#pragma once
+
+#include "rules/rule.h"
+
+namespace leanstep {
+
+template <class Plain>
+struct Cautious : Plain {
+  using Variants = typename Plain::CautiousVariants;
+  using Probes = Variants;
+
+  // Where the mask is 1, the direction is `scale` u + `mark`. A probe has only the mark, so its norm counts the mask.
+  struct Coefficients : Plain::Coefficients {
+    float scale, mark;
+  };
+
+  static LEANSTEP_INLINE Units rescale(Coefficients& c) {
+    const Units units = Plain::rescale(c);
+    c.mark *= units.first;
+    return units;
+  }
+
+  // The mask multiplies u, so that a NaN still shows.
+  template <class Formats, class Floats>
+  static LEANSTEP_INLINE Floats direction(const Coefficients& c, Element<Floats>& e) {
+    const Floats plain = Plain::template direction<Formats>(c, e);
+    return mul_add(plain, c.scale, c.mark) * select(plain * e.grad > 0.0F, Floats(1.0F), Floats(0.0F));
+  }
+
+  // For a rule whose Updates are Plain and this one.
+  static Needs needs(Needs plain) {
+    plain.phases = kPhasesWithNorms;
+    plain.updates = {1, 1};
+    plain.four_bits = false;
+    return plain;
+  }
+
+  // The plain update reads only its own part of the result.
+  static LEANSTEP_INLINE Coefficients coefficients(typename Plain::Coefficients c, const Progress& progress) {
+    if (progress.probing) {
+      c.step = 1;
+      c.decay = 0;
+      return {c, 0, 1};
+    }
+    const double share = progress.measured ? progress.norms.delta * progress.norms.delta / progress.norms.elements : 1;
+    return {c, narrow(1 / max(share, 1e-3)), 0};
+  }
+};
+
+}  // namespace leanstep

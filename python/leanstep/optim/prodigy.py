@@ -1,0 +1,135 @@
+"""Prodigy."""
+
+import math
+import numbers
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from leanstep import _torch
+from leanstep._groups import Group, Number, params_of
+from leanstep._runtime import distance
+from leanstep._shards import is_dtensor
+from leanstep.optim.base import Optimizer
+from leanstep.optim.reference import Reference, Table, average
+from leanstep.optim.settings import Common, named_betas, needs_wide_momentum
+
+
+def exact_prodigy(w: Tensor, g: Tensor, t: Tensor, moments: Table, o: Table) -> Tensor:
+    """For an optimizer that has this one tensor."""
+    if t == 1:
+        moments.update(p0=w, d=o["d0"], numerator=0 * t)
+    d, beta3 = moments["d"], o["beta2"].sqrt()
+    sampled = torch.arange(w.numel()).view(w.shape) % o["slice_p"] == 0
+    weighted = sampled * g * d * d / o["d0"] * o["lr"]
+    s = moments["s"] = beta3 * moments["s"] + weighted
+    numerator = moments["numerator"] = beta3 * moments["numerator"] + torch.sum(weighted * (moments["p0"] - w))
+    moments["d"] = torch.maximum(d, o["d_coef"] * numerator / s.abs().sum())
+    m = moments["m"] = average(moments["m"], d * g, o["beta1"])
+    v = moments["v"] = average(moments["v"], torch.square(d * g), o["beta2"])
+    return -d * o["lr"] * (m / (v.sqrt() + moments["d"] * o["eps"]) + o["weight_decay"] * w)
+
+
+class Prodigy(Optimizer):
+    """Prodigy (Mishchenko and Defazio, 2024), with the arguments and maths of prodigyopt. It finds its own step size.
+
+    It is Adam on d · g, where d estimates the distance from the first weights p0 to the solution, and only grows. ::
+
+        w −= d · lr · (m / (√v + d · eps) + weight_decay · w)        d ≈ d_coef · Σ g · (p0 − w) / ‖Σ g‖₁
+
+    ``group["d"]`` is a float for loggers. A step on a GPU does not wait for it, so there it is usually one step old.
+
+    Args:
+        lr: leave it at 1, or let a schedule take it down from there. Groups may differ, and 0 freezes one.
+        beta3: the decay of the two sums. By default it is √β₂.
+        decouple: False adds the weight decay to the gradient.
+        safeguard_warmup: keeps a warm-up of lr from inflating d.
+        d0: the first d.
+        d_coef: scales d. This is the argument to tune.
+        growth_rate: the most by which d is multiplied in one step.
+        fsdp_in_use: not needed, as sharded parameters bring their ranks. True raises for parameters that do not.
+        slice_p: estimates d from every p-th weight, which saves memory. prodigyopt suggests 11.
+
+    Example:
+        >>> opt = leanstep.Prodigy(model.parameters(), weight_decay=0.01)
+    """
+
+    rule = "prodigy"
+    reference = Reference(
+        exact_prodigy,
+        [{"d0": 0.01, "betas": (0.8, 0.95), "slice_p": stride} for stride in (1, 3)],
+        elementwise=False,
+        couples_tensors=True,
+    )
+    _zero_wrapper: weakref.ref[Any] | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1.0,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        growth_rate: float = math.inf,
+        fsdp_in_use: bool = False,
+        slice_p: int = 1,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(params, {name: value for name, value in locals().items() if name != "fsdp_in_use"}, common)
+        if fsdp_in_use and not (self.defaults["process_group"] or any(map(is_dtensor, params_of(self.param_groups)))):
+            raise ValueError(
+                "fsdp_in_use=True, but no parameter is a DTensor. Build Prodigy after fully_shard, or leave "
+                "fsdp_in_use out. If other ranks hold other parameters, pass their process_group"
+            )
+        if wrapper := _torch.calling_zero_wrapper():
+            self._zero_wrapper = weakref.ref(wrapper)
+
+    def _complete_group(self, group: Group) -> None:
+        first = self.param_groups[0]
+        fresh = dict(zip(distance.FIELDS, (first["d0"], first["d0"], 0.0, 0.0, 0.0, 0), strict=True))
+        group.update({name: first.get(name, value) for name, value in fresh.items()})
+        named_betas(group)
+        distance.check_shared_options([first, group])
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group["beta3"] == 0:
+            raise ValueError("beta3 is 0, but must be above 0, or None for the root of betas[1]")
+        for name in distance.FIELDS if "d" in group else ():
+            value = group[name]
+            if not (isinstance(value, numbers.Real) and math.isfinite(value)) or (name == "d" and not float(value) > 0):
+                raise ValueError(f"{name} is {value!r}, but must be a finite number{' above 0' * (name == 'd')}")
+
+    def _derived_options(self, group: Group) -> dict[str, Number]:
+        return {**named_betas(group), "beta3": 0 if group["beta3"] is None else group["beta3"]}
+
+    def _variant(self, group: Group) -> tuple[int, ...]:
+        return needs_wide_momentum(group["betas"]), group["slice_p"]
+
+    def _show_estimate(self, *, wait: bool) -> None:
+        """ZeroRedundancyOptimizer copies its own groups over these before each step, so they get the values too."""
+        assert self.runtime.distance is not None
+        wrapper = self._zero_wrapper and self._zero_wrapper()
+        self.runtime.distance.show([*(wrapper.param_groups if wrapper else ()), *self.param_groups], wait=wait)
+
+    def after_step(self) -> None:
+        self._show_estimate(wait=False)
+
+    def _before_saving(self) -> None:
+        super()._before_saving()
+        self._show_estimate(wait=True)
+
+    def _load(self, state_dict: Any) -> None:
+        super()._load(state_dict)
+        assert self.runtime.distance is not None
+        self.runtime.distance.forget()

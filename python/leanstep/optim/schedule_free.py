@@ -1,0 +1,154 @@
+"""Schedule-free AdamW, and moving its weights between train mode and eval mode."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.optim.optimizer import ParamsT
+
+from leanstep import _host, _native, _shards, _torch
+from leanstep._cuts import take
+from leanstep._devices import execution_on, new_workspace
+from leanstep._groups import Group, Member, Number, member_of, storage_of
+from leanstep._runtime import transit
+from leanstep.checkpoint.schedulefree import PENDING, share_of_gap
+from leanstep.optim.base import Optimizer
+from leanstep.optim.reference import Reference, Table, average
+from leanstep.optim.settings import named_betas
+
+_HIDDEN_WEIGHTS = (
+    "AdamWScheduleFree cannot work with {}: train() and eval() have to move the model's own weights on every rank. Use "
+    "DDP or FSDP2 (fully_shard)"
+)
+
+
+def exact_schedule_free(y: Tensor, g: Tensor, t: Tensor, moments: Table, o: Table) -> Tensor:
+    lr = o["lr"] * (t / o["warmup_steps"]).clamp(max=1)
+    lr_max = moments["lr_max"] = torch.maximum(moments["lr_max"], lr)
+    weight = t ** o["r"] * lr_max ** o["weight_lr_power"]
+    total = moments["weight_sum"] = moments["weight_sum"] + weight
+    v = moments["exp_avg_sq"] = average(moments["exp_avg_sq"], g * g, o["beta2"])
+    z = y + moments["z_minus_y"]
+    x = torch.lerp(z, y, 1 / o["beta1"])
+    z = z - lr * (g / ((v / (1 - o["beta2"] ** t)).sqrt() + o["eps"]) + o["weight_decay"] * y)
+    new_y = average(torch.lerp(x, z, torch.nan_to_num(weight / total)), z, o["beta1"])
+    moments["z_minus_y"] = z - new_y
+    return new_y - y
+
+
+class AdamWScheduleFree(Optimizer):
+    """Schedule-free AdamW (Defazio et al., 2024), with the arguments and maths of schedulefree. It needs no scheduler.
+
+    ::
+
+        z −= lr · (g / (√v̂ + eps) + weight_decay · y)        x = the average of all z        y = β₁ x + (1 − β₁) z
+
+    The weights hold y after ``train()``, which has to come before the first step. They hold x after ``eval()``, which
+    has to come before you evaluate or save the model.
+
+    Args:
+        lr: usually 1 to 10 times AdamW's. ``group["scheduled_lr"]`` shows it with the warm-up, for loggers.
+        warmup_steps: over which lr rises linearly.
+        r, weight_lr_power: step t counts in the average as t^r · (the largest lr so far)^weight_lr_power.
+
+    Example:
+        >>> opt = leanstep.AdamWScheduleFree(model.parameters(), lr=2e-4, warmup_steps=100)
+        >>> opt.train()
+    """
+
+    rule = "schedule_free"
+    reference = Reference(
+        exact_schedule_free, [{"lr": 0.03, "betas": (0.8, 0.95), "warmup_steps": 2}], scalars=("lr_max", "weight_sum")
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 0.0025,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        **common: Any,
+    ) -> None:
+        if _torch.calling_zero_wrapper():
+            raise ValueError(_HIDDEN_WEIGHTS.format("ZeroRedundancyOptimizer"))
+        super().__init__(params, locals(), common)
+
+    def train(self) -> None:
+        """Puts y in the weights, for training. It does nothing if they hold y already."""
+        self._set_mode(train_mode=True)
+
+    def eval(self) -> None:
+        """Puts x in the weights, for evaluating and saving. It does nothing if they hold x already."""
+        self._set_mode(train_mode=False)
+
+    def _set_mode(self, *, train_mode: bool) -> None:
+        if self.param_groups[0]["train_mode"] == train_mode:
+            return
+        step = _native.Step(_native.Plan(self.rule, _torch.VERSION))
+        for first, group in self.stepped_groups():
+            moving = [member_of(group, index, first) for index in range(len(group["params"]))]
+            tensors = [self._tensors_of(group, each) for each in moving if "step" in self.state.get(each.param, ())]
+            step.add(self.option_values(group), storage_of(group), tensors)
+        devices, _ = step.parts()
+        for part, device in enumerate(devices):
+            workspace = new_workspace(step.check(part, None), device)
+            step.set_up(part, workspace, execution_on(device), self._settings(), None, None)
+        torch.autograd.graph.increment_version(step.weights)
+        with transit.interrupts_deferred():
+            step.switch_mode()
+            for group in self.param_groups:
+                group["train_mode"] = train_mode
+        for device in devices if step.reaches_host else ():
+            _host.wait_for(device)
+
+    def _tensors_of(self, group: Group, member: Member) -> tuple[Any, ...]:
+        """As ``Step.add`` takes a parameter. The weight stands in for the gradient, which is not read."""
+        entry, state = self._ensure_state(group, member), self.state[member.param]
+        weight = _shards.local(member.param)
+        return (
+            member.position,
+            entry,
+            weight,
+            weight,
+            [_shards.local(state[name]) for name in entry.names],
+            state["key"],
+        )
+
+    def _complete_group(self, group: Group) -> None:
+        group.update(train_mode=self.param_groups[0].get("train_mode", False), scheduled_lr=0.0)
+
+    def _derived_options(self, group: Group) -> dict[str, Number]:
+        return {**named_betas(group), "train_mode": self.param_groups[0]["train_mode"]}
+
+    def _before_saving(self) -> None:
+        for group in self.param_groups:  # one that a wrapper has added lacks it
+            group["train_mode"] = self.param_groups[0]["train_mode"]
+        super()._before_saving()
+
+    def _review_deepspeed(self, zero: _torch.DeepSpeedStep) -> ProcessGroup | None:
+        raise ValueError(_HIDDEN_WEIGHTS.format("DeepSpeed's ZeRO"))
+
+    def _review(self, group: Group, member: Member) -> None:
+        """Turns a z that was loaded from schedulefree into z − y. That has waited for the weights to be loaded too."""
+        super()._review(group, member)
+        if (z := self.state.get(member.param, {}).pop(PENDING, None)) is None:
+            return
+        shard = _shards.shard_of(member.param, member.label)
+        own = take(z, shard.cuts) if shard and not _shards.is_dtensor(z) else _shards.local(z)
+        gap = own.float() - _shards.local(member.param).detach().to(own.device)
+        self.set_moments(member.param, {"z_minus_y": gap * share_of_gap(group)})
+
+    def set_moments(self, param: Tensor, moments: Mapping[str, Tensor], *, step: int | None = None) -> None:
+        super().set_moments(param, moments, step=step)
+        self.state[param].pop(PENDING, None)  # it is still there only if z_minus_y has just been given
+
+    def after_step(self) -> None:
+        for group in self.param_groups:  # the host's count, which includes skipped steps
+            group["scheduled_lr"] = group["lr"] * min(1.0, self.runtime.monitor.steps / max(group["warmup_steps"], 1))

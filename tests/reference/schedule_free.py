@@ -1,0 +1,44 @@
+"""Schedule-free AdamW: Defazio et al., 2024, algorithm 1, with schedulefree's weighting of the average."""
+
+from typing import ClassVar
+
+import torch
+
+from .base import Reference, average, plus_decay
+
+
+class AdamWScheduleFree(Reference):
+    """The weights are always y. `averaged` gives x."""
+
+    OPTIONS: ClassVar = {
+        "lr": 0.0025,
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+        "weight_decay": 0.0,
+        "warmup_steps": 0,
+        "r": 0.0,
+        "weight_lr_power": 2.0,
+    }
+
+    def change(self, y, g, t, state, group):
+        beta1, beta2 = group["betas"]
+        lr = group["lr"] * min(1, t / max(group["warmup_steps"], 1))
+        v = average(state, "exp_avg_sq", g * g, beta2) / (1 - beta2**t)
+        state["lr_max"] = torch.as_tensor(max(lr, state.get("lr_max", 0.0)), dtype=torch.float64)
+        weight = t ** group["r"] * state["lr_max"] ** group["weight_lr_power"]
+        state["weight_sum"] = state.get("weight_sum", 0.0) + weight
+        share = weight / state["weight_sum"] if weight else 0.0
+
+        z, x = y + state.get("z_minus_y", 0.0), self._x(y, state, beta1)
+        z = z - lr * plus_decay(g / (v.sqrt() + group["eps"]), y, group)
+        x = (1 - share) * x + share * z
+        new_y = (1 - beta1) * z + beta1 * x
+        state["z_minus_y"] = z - new_y
+        return new_y - y
+
+    @staticmethod
+    def _x(y, state, beta1):
+        return (y - (1 - beta1) * (y + state.get("z_minus_y", 0.0))) / beta1
+
+    def averaged(self):
+        return [self._x(p.detach(), self.state[p], g["betas"][0]) for g in self.param_groups for p in g["params"]]
