@@ -14,6 +14,7 @@ CORE := $(patsubst %,tests/python/test_%.py,backward contract errors layout life
   tests/python/checkpoint/test_checkpoint_resume.py
 
 .PHONY: demo quick test test-all build lint lint-python lint-cpp bench bench-short kernel-budget gpu-check clean googletest
+.PHONY: evidence figures
 
 demo: .venv-demo/bin/pip
 	.venv-demo/bin/pip install --quiet "$(TORCH)"
@@ -67,6 +68,19 @@ bench-short: build
 
 kernel-budget: build
 	$(RUN) python bench/kernel_budget.py $(BUILD)/cpp/libleanstep.a
+
+# The runs of docs/training.md, and both pictures. RoBERTa's needs $(EVIDENCE)/polarity.csv. ARGS names some of the runs.
+EVIDENCE ?= runs/evidence
+WITH_BENCH := $(RUN) export PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/bench" &&
+evidence: build
+	$(WITH_BENCH) python -m evidence.compare $(EVIDENCE) $(ARGS)
+	$(WITH_BENCH) python -m evidence.tradeoff
+	$(MAKE) --no-print-directory figures
+
+# Draws both pictures from the results in docs/figures. It needs no build.
+figures: .venv-test/bin/pip
+	$(INSTALL) matplotlib
+	$(WITH_BENCH) python -m evidence.figures
 
 # Works offline, with the Python that is already there. For example: make gpu-check ARGS="--logs out --deadline 900"
 gpu-check:

@@ -1,7 +1,4 @@
-"""Writes the data files of docs/training.md from text that is already on the machine.
-
-Usage: python bench/evidence_data.py FOLDER
-"""
+"""Writes the data files of docs/training.md from text that is already on the machine."""
 
 import gettext
 import json
@@ -45,10 +42,7 @@ def write(path: Path, rows: Iterable[object]) -> None:
     print(f"{path}: {len(lines):,} rows")
 
 
-if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    folder = Path(sys.argv[1])
-    folder.mkdir(parents=True, exist_ok=True)
-    write(folder / "subjects.jsonl", subjects())
-    write(folder / "en-ro.jsonl", translations())
+def write_all(folder: Path) -> None:
+    for name, rows in (("subjects.jsonl", subjects), ("en-ro.jsonl", translations)):
+        if not (folder / name).exists():  # `leanstep compare` repeats the runs of a file that has changed
+            write(folder / name, rows())
