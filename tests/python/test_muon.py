@@ -55,6 +55,14 @@ def test_it_is_torchs_on_matrices_that_a_cpu_multiplies_in_strips(device):
     assert max(distances(ours, theirs, start)) < 1e-5
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_product_in_strips_does_not_read_what_its_memory_held(dtype):
+    (x,) = make_params([(100, 130)], dtype=dtype)
+    gram = torch.full((100, 100), torch.nan, dtype=dtype)
+    newton_schulz._symmetric_product(x.detach(), gram, beta=0, alpha=1)
+    assert relative_error(gram, x.double() @ x.double().T) < 2 * torch.finfo(dtype).eps
+
+
 def test_matrices_of_one_shape_are_batched_across_groups(monkeypatch, device):
     batches, iterate = [], newton_schulz.Iteration.run
     monkeypatch.setattr(newton_schulz.Iteration, "run", lambda own, x: batches.append(x.shape) or iterate(own, x))

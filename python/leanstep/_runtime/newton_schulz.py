@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,22 +18,15 @@ from leanstep._torch import multiplies_natively
 _LARGE_ON_A_CPU = 512
 _STRIPS = 3
 
-# A function of two sets of rows of one matrix, whose result is symmetric when both are all of its rows.
-Product = Callable[[Tensor, Tensor], Tensor]
-Symmetric = Callable[[Tensor, Product], Tensor]
 
+def _symmetric_product(x: Tensor, out: Tensor, beta: float, alpha: float) -> None:
+    """out = beta out + alpha x xᵀ, for a symmetric ``out``.
 
-def _at_once(x: Tensor, product: Product) -> Tensor:
-    return product(x, x)
-
-
-def _in_strips(x: Tensor, product: Product) -> Tensor:
-    """Computes each strip of rows only as far as the diagonal, and mirrors it. That saves a third of the work."""
-    result = x.new_empty(len(x), len(x))
+    Each strip of rows is computed only as far as the diagonal, and then mirrored. That saves a third of the work.
+    """
     for start, stop in itertools.pairwise(len(x) * strip // _STRIPS for strip in range(_STRIPS + 1)):
-        result[start:stop, :stop] = part = product(x[start:stop], x[:stop])
-        result[:start, start:stop] = part[:, :start].mT
-    return result
+        out[start:stop, :stop].addmm_(x[start:stop], x[:stop].T, beta=beta, alpha=alpha)
+        out[:start, start:stop] = out[start:stop, :start].T
 
 
 class Iteration(NamedTuple):
@@ -52,22 +45,27 @@ class Iteration(NamedTuple):
 
     def run(self, batch: Tensor) -> Iterable[Tensor]:
         """Brings the singular values of each matrix near 1. ``batch`` is overwritten."""
-        batch /= torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True).clamp(min=self.eps)
-        if batch.is_cpu and min(batch.shape[1:]) >= _LARGE_ON_A_CPU:
-            return (self._iterate(matrix, torch.addmm, _in_strips) for matrix in batch)
-        return self._iterate(batch, torch.baddbmm, _at_once)
+        tall = batch.shape[1] > batch.shape[2]
+        wide = batch.mT if tall else batch  # so that the square products are the small ones
+        wide /= torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True).clamp(min=self.eps)
+        alone = batch.is_cpu and wide.shape[1] >= _LARGE_ON_A_CPU
+        return (x.mT if tall else x for x in (map(self._on_one, wide) if alone else self._on_all(wide)))
 
-    def _iterate(self, given: Tensor, add_product: Callable[..., Tensor], symmetric: Symmetric) -> Tensor:
-        def polynomial(left: Tensor, right: Tensor) -> Tensor:
-            """b G + c G², for the rows of G in ``left`` and as many columns as ``right`` has rows."""
-            return add_product(left[..., : right.shape[-2]], left, right.mT, beta=self.b, alpha=self.c)
-
-        tall = given.shape[-2] > given.shape[-1]
-        x = given.mT if tall else given  # so that the square products are the small ones
+    def _on_all(self, x: Tensor) -> Tensor:
         for _ in range(self.steps):
-            gram = symmetric(x, lambda left, right: left @ right.mT)
-            x = add_product(x, symmetric(gram, polynomial), x, beta=self.a)
-        return x.mT if tall else x
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=self.b, alpha=self.c), x, beta=self.a)
+        return x
+
+    def _on_one(self, x: Tensor) -> Tensor:
+        """The same steps, with less arithmetic, and in memory that is allocated once."""
+        gram, factor = x.new_empty(2, len(x), len(x))
+        spare = torch.empty_like(x)
+        for _ in range(self.steps):
+            _symmetric_product(x, gram, beta=0, alpha=1)
+            _symmetric_product(gram, factor.copy_(gram), beta=self.b, alpha=self.c)
+            x, spare = torch.addmm(x, factor, x, beta=self.a, out=spare), x
+        return x
 
 
 # A parameter's position, and the offset, shape and strides of its matrix, with the fields of an Iteration.
