@@ -159,7 +159,6 @@ class Runner:
 
     def _take(self, running: _Running, lines: list[str]) -> None:
         stage, lines = running.stage, [line for line in lines if line.strip()]
-        self._log(stage.name, lines)
         for line in lines:
             if line.startswith(FIGURES):
                 self._keep_figures(stage.name, line)
@@ -173,6 +172,7 @@ class Runner:
                 print(f"  {stage.name}: {line[:200]}", flush=True)
             else:
                 running.tail.append(line)
+        self._log(stage.name, lines)  # last, so that the summary has every figure that the log shows
 
     def _keep_figures(self, name: str, line: str) -> None:
         try:  # a NaN is not JSON
